@@ -47,12 +47,22 @@ dtypes! {
     Q4_K = 12, 256 in 144;
     Q5_K = 13, 256 in 176;
     Q6_K = 14, 256 in 210;
+    IQ2_XXS = 16, 256 in 66;
+    IQ2_XS = 17, 256 in 74;
+    IQ3_XXS = 18, 256 in 98;
+    IQ1_S = 19, 256 in 50;
     IQ4_NL = 20, 32 in 18;
+    IQ3_S = 21, 256 in 110;
+    IQ2_S = 22, 256 in 82;
     IQ4_XS = 23, 256 in 136;
     I32 = 26, 1 in 4;
     I64 = 27, 1 in 8;
+    IQ1_M = 29, 256 in 56;
     BF16 = 30, 1 in 2;
+    TQ1_0 = 34, 256 in 54;
+    TQ2_0 = 35, 256 in 66;
     MXFP4 = 39, 32 in 17;
+    NVFP4 = 40, 64 in 36;
 }
 
 impl DType {
