@@ -63,6 +63,8 @@ dtypes! {
     TQ2_0 = 35, 256 in 66;
     MXFP4 = 39, 32 in 17;
     NVFP4 = 40, 64 in 36;
+    Q1_0 = 41, 128 in 18;
+    Q2_0 = 42, 64 in 18;
 }
 
 impl DType {

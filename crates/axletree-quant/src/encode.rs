@@ -1,6 +1,6 @@
 //! `f32` to blocks, rounding as ggml's reference quantizers do.
 
-use half::{bf16, f16, slice::HalfFloatSliceExt};
+use half::{f16, slice::HalfFloatSliceExt};
 
 use crate::{DType, Error, error::check_lengths};
 
@@ -26,9 +26,7 @@ fn encoder(dtype: DType) -> Option<Encoder> {
     Some(match dtype {
         DType::F32 => |values, bytes| blocks(values, bytes, |[value], raw| *raw = value.to_le_bytes()),
         DType::F16 => halves,
-        DType::BF16 => {
-            |values, bytes| blocks(values, bytes, |[value], raw| *raw = bf16::from_f32(*value).to_le_bytes())
-        }
+        DType::BF16 => |values, bytes| blocks(values, bytes, |[value], raw| *raw = brain_half(*value).to_le_bytes()),
         DType::Q8_0 => |values, bytes| blocks(values, bytes, q8_0),
         DType::Q4_0 => |values, bytes| blocks(values, bytes, symmetric::<18, 4>),
         DType::Q5_0 => |values, bytes| blocks(values, bytes, symmetric::<22, 5>),
@@ -56,6 +54,13 @@ fn halves(values: &[f32], bytes: &mut [u8]) {
         aligned.convert_from_f32_slice(values);
         raw.copy_from_slice(bytemuck::cast_slice(aligned));
     }
+}
+
+/// Rounds to nearest even. `half`'s conversion branches on the dropped bits, which makes it many times slower.
+#[inline]
+fn brain_half(value: f32) -> u16 {
+    let bits = value.to_bits();
+    ((if value.is_nan() { bits | 0x0040_0000 } else { bits + 0x7fff + (bits >> 16 & 1) }) >> 16) as u16
 }
 
 fn q8_0(values: &[f32; 32], block: &mut [u8; 34]) {

@@ -49,6 +49,8 @@ enum Scale {
 fn scale_of(dtype: DType) -> Option<(Scale, f32)> {
     Some(match dtype {
         DType::F32 | DType::F16 | DType::BF16 | DType::I32 | DType::I64 => return None,
+        DType::Q1_0 => (Scale::Half(0), 1.0),
+        DType::Q2_0 => (Scale::Half(0), 2.0),
         DType::Q4_0 => (Scale::Half(0), 8.0),
         DType::Q5_0 => (Scale::Half(0), 16.0),
         DType::Q8_0 => (Scale::Half(0), 128.0),

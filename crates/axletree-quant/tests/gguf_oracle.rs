@@ -25,6 +25,11 @@ fn types(keep: fn(DType) -> bool) -> impl Iterator<Item = DType> {
     DType::ALL.iter().copied().filter(move |&dtype| keep(dtype))
 }
 
+/// The package has no decoder for Q1_0 and Q2_0, which have known answers in `properties.rs` instead.
+fn both_decode(dtype: DType) -> bool {
+    can_decode(dtype) && !matches!(dtype, DType::Q1_0 | DType::Q2_0)
+}
+
 /// Sane blocks, then arbitrary bytes: enough to reach every grid point, and subnormal, infinite and NaN scales.
 fn blocks(dtype: DType) -> Vec<u8> {
     let mut bytes = vec![0; 4096 * dtype.block_bytes()];
@@ -58,18 +63,18 @@ fn values() -> Vec<f32> {
 #[test]
 fn every_type_the_package_decodes_is_decoded_identically() {
     let write = |folder: &Path| {
-        for dtype in types(can_decode) {
+        for dtype in types(both_decode) {
             fs::write(folder.join(format!("{dtype}.blocks")), blocks(dtype)).unwrap();
         }
     };
     let Some(folder) = ask_oracle(write) else { return };
 
     let ours: Vec<_> =
-        types(can_decode).map(|t| format!("{t} {} {} {}", t.ggml_id(), t.block_len(), t.block_bytes())).collect();
+        types(both_decode).map(|t| format!("{t} {} {} {}", t.ggml_id(), t.block_len(), t.block_bytes())).collect();
     for line in fs::read_to_string(folder.path().join("types.txt")).unwrap().lines() {
         assert!(ours.iter().any(|our_line| our_line == line), "the table lacks `{line}`");
     }
-    for dtype in types(can_decode) {
+    for dtype in types(both_decode) {
         let expected = fs::read(folder.path().join(format!("{dtype}.decoded"))).unwrap();
         let mut values = vec![0.0; expected.len() / 4];
         decode(dtype, &blocks(dtype), &mut values).unwrap();

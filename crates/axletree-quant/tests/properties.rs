@@ -70,6 +70,14 @@ fn values_that_are_not_finite_stay_visible_and_tiny_ones_vanish() {
 }
 
 #[test]
+fn one_and_two_bit_codes_run_from_the_low_bits_up() {
+    let mut block = [0; 18];
+    block[..4].copy_from_slice(&[0x00, 0x38, 0b1110_0100, 0b0000_0001]);
+    assert_eq!(decoded(DType::Q1_0, &block)[..10], [-0.5, -0.5, 0.5, -0.5, -0.5, 0.5, 0.5, 0.5, 0.5, -0.5]);
+    assert_eq!(decoded(DType::Q2_0, &block)[..6], [-0.5, 0.0, 0.5, 1.0, 0.0, -0.5]);
+}
+
+#[test]
 fn bad_requests_are_refused() {
     let error = decode(DType::Q4_0, &[0; 18], &mut [0.0; 31]).unwrap_err();
     assert!(error.to_string().contains("32 values in 18 bytes"), "{error}");

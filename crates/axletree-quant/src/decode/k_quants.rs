@@ -1,18 +1,11 @@
 //! Formats of 256 values with a small integer scale for each group of 16 or 32.
 
-use super::{IQ4_LEVELS, field, half_at, nibble, scaled_levels, u16_at};
+use super::{IQ4_LEVELS, field, fill, half_at, nibble, scaled_levels, u16_at};
 
 /// Reads a plane of 2-bit codes, where 32 bytes hold four runs of 32 values.
 #[inline]
 fn two_bits(plane: &[u8], group_of_16: usize, i: usize) -> u8 {
     field(plane[group_of_16 / 8 * 32 + group_of_16 % 2 * 16 + i], 2, group_of_16 / 2 % 4)
-}
-
-#[inline]
-fn fill(out: &mut [f32], value: impl Fn(usize) -> f32) {
-    for (i, out) in out.iter_mut().enumerate() {
-        *out = value(i);
-    }
 }
 
 pub(super) fn q2_k(block: &[u8; 84], out: &mut [f32; 256]) {

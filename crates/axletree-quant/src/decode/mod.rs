@@ -30,6 +30,8 @@ pub fn decode(dtype: DType, bytes: &[u8], values: &mut [f32]) -> Result<(), Erro
         DType::BF16 => {
             blocks(bytes, values, |raw, [value]| *value = f32::from_bits(u32::from(u16::from_le_bytes(*raw)) << 16))
         }
+        DType::Q1_0 => blocks(bytes, values, simple::q1_0),
+        DType::Q2_0 => blocks(bytes, values, simple::q2_0),
         DType::Q4_0 => blocks(bytes, values, simple::q4_0),
         DType::Q4_1 => blocks(bytes, values, simple::q4_1),
         DType::Q5_0 => blocks(bytes, values, simple::q5_0),
@@ -104,14 +106,19 @@ fn nibble(bytes: &[u8], index: usize) -> u8 {
     field(bytes[index / 2], 4, index % 2)
 }
 
+#[inline]
+fn fill(out: &mut [f32], value: impl Fn(usize) -> f32) {
+    for (i, out) in out.iter_mut().enumerate() {
+        *out = value(i);
+    }
+}
+
 /// Unpacks the usual layout of 4-bit codes: the low nibbles are the first half of the values, the high ones the second.
 #[inline]
 fn split_nibbles(packed: &[u8], out: &mut [f32], value: impl Fn(usize, u8) -> f32) {
     let (low, high) = out.split_at_mut(packed.len());
-    for (i, ((&byte, low), high)) in packed.iter().zip(low).zip(high).enumerate() {
-        *low = value(i, byte & 15);
-        *high = value(i + packed.len(), byte >> 4);
-    }
+    fill(low, |i| value(i, packed[i] & 15));
+    fill(high, |i| value(i + packed.len(), packed[i] >> 4));
 }
 
 #[inline]

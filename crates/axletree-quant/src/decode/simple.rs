@@ -1,6 +1,16 @@
 //! Formats with one level of scales.
 
-use super::{FP4_LEVELS, IQ4_LEVELS, field, half_at, scaled_levels, split_nibbles, u32_at};
+use super::{FP4_LEVELS, IQ4_LEVELS, field, fill, half_at, scaled_levels, split_nibbles, u32_at};
+
+pub(super) fn q1_0(block: &[u8; 18], out: &mut [f32; 128]) {
+    let scale = half_at(block, 0);
+    fill(out, |i| if field(block[2 + i / 8], 1, i % 8) == 1 { scale } else { -scale });
+}
+
+pub(super) fn q2_0(block: &[u8; 18], out: &mut [f32; 64]) {
+    let scale = half_at(block, 0);
+    fill(out, |i| scale * f32::from(field(block[2 + i / 4], 2, i % 4) as i8 - 1));
+}
 
 pub(super) fn q4_0(block: &[u8; 18], out: &mut [f32; 32]) {
     let scale = half_at(block, 0);
