@@ -1,0 +1,109 @@
+//! What a caller can say about one run.
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+use crate::order::lock;
+
+/// Stops runs from any thread. Clones share one state.
+#[derive(Clone, Default)]
+pub struct Cancel {
+    flag: Arc<AtomicBool>,
+    callback: Option<Arc<dyn Fn() -> bool + Send + Sync>>,
+}
+
+impl Cancel {
+    /// A token that has not fired.
+    pub fn new() -> Cancel {
+        Cancel::default()
+    }
+
+    /// A token that also counts as fired whenever `callback` returns true. It is called between nodes, and must not
+    /// use the stream or tensors of the run.
+    pub fn when(callback: impl Fn() -> bool + Send + Sync + 'static) -> Cancel {
+        Cancel { callback: Some(Arc::new(callback)), ..Cancel::default() }
+    }
+
+    /// Fires the token.
+    pub fn cancel(&self) {
+        self.flag.store(true, Ordering::Relaxed);
+    }
+
+    /// Makes the token usable again.
+    pub fn reset(&self) {
+        self.flag.store(false, Ordering::Relaxed);
+    }
+
+    /// Whether it has fired.
+    pub fn is_cancelled(&self) -> bool {
+        self.flag.load(Ordering::Relaxed) || self.callback.as_ref().is_some_and(|callback| callback())
+    }
+}
+
+impl fmt::Debug for Cancel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Cancel").field("fired", &self.flag).finish_non_exhaustive()
+    }
+}
+
+pub(crate) type Timing = (Range<usize>, Range<Instant>);
+
+/// The settings of one run. Cloning allocates nothing.
+#[derive(Clone, Debug, Default)]
+pub struct RunOptions {
+    cancel: Option<Cancel>,
+    threads: Option<usize>,
+    timings: Option<Arc<Mutex<Vec<Timing>>>>,
+}
+
+impl RunOptions {
+    /// No cancellation, and each backend's own thread count.
+    pub fn new() -> RunOptions {
+        RunOptions::default()
+    }
+
+    /// Stops the run when this fires.
+    #[must_use]
+    pub fn cancel(self, cancel: Cancel) -> RunOptions {
+        RunOptions { cancel: Some(cancel), ..self }
+    }
+
+    /// Sets the CPU threads, the caller's among them. 0 is the backend's default.
+    #[must_use]
+    pub fn threads(self, threads: usize) -> RunOptions {
+        RunOptions { threads: (threads > 0).then_some(threads), ..self }
+    }
+
+    /// The thread count, if one was set.
+    pub fn thread_count(&self) -> Option<usize> {
+        self.threads
+    }
+
+    /// Whether the run must stop.
+    pub fn is_cancelled(&self) -> bool {
+        self.cancel.as_ref().is_some_and(Cancel::is_cancelled)
+    }
+
+    /// Whether the backend should [`record`](RunOptions::record) its nodes' times.
+    pub fn is_timed(&self) -> bool {
+        self.timings.is_some()
+    }
+
+    /// Notes when these nodes of the program ran. Optional: a backend that records nothing is timed as a whole.
+    pub fn record(&self, nodes: Range<usize>, time: Range<Instant>) {
+        if let Some(timings) = &self.timings {
+            lock(timings).push((nodes, time));
+        }
+    }
+
+    pub(crate) fn timed(&self) -> RunOptions {
+        RunOptions { timings: Some(Arc::default()), ..self.clone() }
+    }
+
+    pub(crate) fn take_timings(&self) -> Vec<Timing> {
+        self.timings.as_ref().map(|timings| std::mem::take(&mut *lock(timings))).unwrap_or_default()
+    }
+}

@@ -1,0 +1,181 @@
+//! A plan made concrete for one choice of sizes: compiled programs and ready copies.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use super::Plan;
+use super::plan::Schedule;
+use super::steps::{self, Place, Step};
+use crate::error::invalid;
+use crate::graph::StorageKind;
+use crate::{Buffer, Executable, Layout, Node, Operand, Program, Result, RunOptions, Stream, Tensor};
+
+/// What a session allocates and opens once.
+pub(super) struct Resources {
+    /// Each device's stream, if the plan uses it.
+    compute: Vec<Option<Stream>>,
+    /// Second streams, for copies that run ahead.
+    transfer: Vec<Option<Stream>>,
+    arenas: Vec<Vec<Buffer>>,
+    staging: Option<Buffer>,
+}
+
+impl Resources {
+    pub(super) fn new(plan: &Plan) -> Result<Resources> {
+        let (mut compute, mut transfer) = (vec![false; plan.devices.len()], vec![false; plan.devices.len()]);
+        for Schedule { steps, .. } in &plan.schedules {
+            let mut after_first_run = false;
+            for step in &steps.steps {
+                match step {
+                    Step::Run { device, .. } => (compute[*device], after_first_run) = (true, true),
+                    Step::Copy(copy) => {
+                        [copy.device].into_iter().chain(copy.peer).for_each(|device| compute[device] = true);
+                        transfer[copy.device] |=
+                            copy.ahead && after_first_run && plan.devices[copy.device].info().asynchronous;
+                    }
+                }
+            }
+        }
+        let open = |used: Vec<bool>| -> Result<_> {
+            plan.devices.iter().zip(used).map(|(device, used)| used.then(|| device.stream()).transpose()).collect()
+        };
+        let allocate = |(index, arena): (usize, &steps::Arena)| {
+            plan.buffer_sizes(index).into_iter().map(|size| arena.memory.allocate(size)).collect()
+        };
+        Ok(Resources {
+            compute: open(compute)?,
+            transfer: open(transfer)?,
+            arenas: plan.arenas.iter().enumerate().map(allocate).collect::<Result<_>>()?,
+            staging: plan.staging().map(|(memory, size)| memory.allocate(size)).transpose()?,
+        })
+    }
+
+    pub(super) fn stream(&self, device: usize) -> &Stream {
+        self.compute[device].as_ref().expect("every device in a step has a stream")
+    }
+
+    /// Waits for every stream, even after one has failed.
+    pub(super) fn synchronize(&self) -> Result<()> {
+        let results = self.transfer.iter().chain(&self.compute).flatten().map(Stream::synchronize);
+        results.reduce(Result::and).unwrap_or(Ok(()))
+    }
+}
+
+#[allow(clippy::large_enum_variant, reason = "there are few, and they are never moved")]
+pub(super) enum Action {
+    Run { device: usize, executable: Executable, first_node: usize },
+    Copy { device: usize, ahead: bool, from: Tensor, to: Tensor, staged: Option<(usize, Tensor)>, storage: usize },
+}
+
+impl Action {
+    pub(super) fn start(&self, resources: &Resources, options: &RunOptions) -> Result<()> {
+        match self {
+            Action::Run { device, executable, .. } => resources.stream(*device).run(executable, options).map(drop),
+            Action::Copy { device, ahead, from, to, staged, .. } => {
+                let stream =
+                    resources.transfer[*device].as_ref().filter(|_| *ahead).unwrap_or(resources.stream(*device));
+                match staged {
+                    None => stream.copy(from, to).map(drop),
+                    Some(_) if stream.try_copy(from, to)? => Ok(()),
+                    Some((peer, host)) => {
+                        resources.stream(*peer).copy(from, host).and_then(|_| stream.copy(host, to)).map(drop)
+                    }
+                }
+            }
+        }
+    }
+}
+
+pub(super) struct Instance {
+    pub(super) sizes: Vec<usize>,
+    pub(super) actions: Vec<Action>,
+    /// The inputs and outputs, by storage.
+    pub(super) ports: HashMap<usize, Tensor>,
+}
+
+impl Instance {
+    pub(super) fn new(plan: &Plan, resources: &Resources, sizes: &[usize]) -> Result<Instance> {
+        let layouts = plan.graph.layouts_at(sizes)?;
+        let schedule = plan.schedule_for(&layouts)?;
+        let builder = Builder { plan, resources, schedule, layouts };
+        let mut actions = Vec::new();
+        for step in &schedule.steps.steps {
+            actions.extend(match step {
+                Step::Run { device, nodes } => Some(builder.run(*device, nodes.clone())?),
+                Step::Copy(copy) => builder.copy(copy)?,
+            });
+        }
+        let mut ports = HashMap::new();
+        for (index, storage) in plan.graph.storages.iter().enumerate() {
+            if matches!(storage.kind, StorageKind::Input | StorageKind::Output) {
+                ports.insert(index, builder.tensor(schedule.steps.origins[index], &builder.layouts[storage.root])?);
+            }
+        }
+        Ok(Instance { sizes: sizes.to_vec(), actions, ports })
+    }
+}
+
+struct Builder<'a> {
+    plan: &'a Plan,
+    resources: &'a Resources,
+    schedule: &'a Schedule,
+    layouts: Vec<Layout>,
+}
+
+impl Builder<'_> {
+    fn run(&self, device: usize, range: Range<usize>) -> Result<Action> {
+        let mut buffers: Vec<Buffer> = Vec::new();
+        let mut indices = HashMap::new();
+        let mut nodes = Vec::with_capacity(range.len());
+        for index in range.clone() {
+            let node = &self.plan.graph.nodes[index];
+            let mut operands = Vec::with_capacity(node.inputs.len() + 1);
+            for (&value, &place) in node.inputs.iter().chain([&node.output]).zip(&self.schedule.steps.places[index]) {
+                let tensor = self.tensor(place, &self.layouts[value])?;
+                let buffer = *indices.entry(tensor.buffer().clone()).or_insert_with(|| {
+                    buffers.push(tensor.buffer().clone());
+                    buffers.len() - 1
+                });
+                operands.push(Operand { buffer, layout: *tensor.layout() });
+            }
+            let output = operands.pop().expect("the result is the last operand");
+            nodes.push(Node::new(node.op, operands, output)?.temporary(self.schedule.offsets.temporary[index]));
+        }
+        let executable = self.resources.stream(device).compile(&Program::new(buffers, nodes)?)?;
+        Ok(Action::Run { device, executable, first_node: range.start })
+    }
+
+    fn copy(&self, copy: &steps::Copy) -> Result<Option<Action>> {
+        let block = &self.schedule.steps.blocks[copy.block];
+        let extent = block.extent(&self.plan.graph, &self.layouts);
+        if extent.is_empty() {
+            return Ok(None);
+        }
+        let staged = copy.peer.zip(self.resources.staging.as_ref());
+        Ok(Some(Action::Copy {
+            device: copy.device,
+            ahead: copy.ahead,
+            from: self.tensor(copy.from, &extent)?,
+            to: self.tensor(copy.to, &extent)?,
+            staged: staged.map(|(peer, staging)| staging.tensor(extent).map(|host| (peer, host))).transpose()?,
+            storage: block.storage,
+        }))
+    }
+
+    fn tensor(&self, place: Place, layout: &Layout) -> Result<Tensor> {
+        let (buffer, start) = match place {
+            Place::Block(block) => {
+                let slot = self.schedule.offsets.slots[block];
+                (&self.resources.arenas[self.schedule.steps.blocks[block].arena][slot.buffer], slot.offset)
+            }
+            Place::Stored(storage) => match &self.plan.graph.storages[storage] {
+                crate::graph::Storage { kind: StorageKind::Stored { tensor: Some(tensor), .. }, .. } => {
+                    (tensor.buffer(), tensor.layout().offset())
+                }
+                storage => return Err(invalid!("{} was declared but never bound; call Plan::bind", storage.name)),
+            },
+        };
+        // An empty view may start past the end of what is held.
+        buffer.tensor(layout.at(start + if layout.is_empty() { 0 } else { layout.offset() })?)
+    }
+}

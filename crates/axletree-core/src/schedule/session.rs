@@ -1,0 +1,116 @@
+//! Runs a plan, again and again.
+
+use bytemuck::{NoUninit, Pod};
+
+use super::instance::{Instance, Resources};
+use super::{Event, Plan, profile};
+use crate::error::{ensure, invalid};
+use crate::{Dim, Result, RunOptions, Tensor, Value};
+
+/// Enough for a decode step, a full batch and the odd sizes between.
+const CACHED_SIZES: usize = 16;
+
+/// A [`Plan`] with its memory and streams. At sizes that it has seen lately, a run allocates nothing.
+pub struct Session {
+    /// The latest is last.
+    instances: Vec<Instance>,
+    resources: Resources,
+    plan: Plan,
+    sizes: Vec<usize>,
+    events: Option<Vec<Event>>,
+    has_results: bool,
+}
+
+impl Session {
+    pub(super) fn new(plan: Plan) -> Result<Session> {
+        let resources = Resources::new(&plan)?;
+        Ok(Session { instances: Vec::new(), resources, plan, sizes: Vec::new(), events: None, has_results: false })
+    }
+
+    /// The placement.
+    pub fn plan(&self) -> &Plan {
+        &self.plan
+    }
+
+    /// Sets the named variables, and the others to their bounds, where all of them start. Write the inputs afterwards.
+    pub fn resize(&mut self, sizes: &[(Dim, usize)]) -> Result<()> {
+        self.has_results = false;
+        self.plan.graph.choose_sizes(sizes, &mut self.sizes)?;
+        match self.instances.iter().rposition(|instance| instance.sizes == self.sizes) {
+            Some(index) => self.instances[index..].rotate_left(1),
+            None => {
+                let instance = Instance::new(&self.plan, &self.resources, &self.sizes)?;
+                self.instances.drain(..self.instances.len().saturating_sub(CACHED_SIZES - 1));
+                self.instances.push(instance);
+            }
+        }
+        Ok(())
+    }
+
+    /// Sets all of an input. It keeps its values until it is written again or resized.
+    pub fn write<T: NoUninit>(&mut self, input: Value, data: &[T]) -> Result<()> {
+        self.prepare()?;
+        let storage = self.plan.graph.storage(self.plan.graph.index(input)?);
+        ensure!(matches!(storage.kind, crate::graph::StorageKind::Input), "only an input can be written");
+        self.port(input)?.write(data).map_err(|error| error.context(&storage.name))
+    }
+
+    /// Runs the graph and waits for it. After an error, the next run starts afresh.
+    pub fn run(&mut self, options: &RunOptions) -> Result<()> {
+        self.prepare()?;
+        let mut actions = self.instances[self.instances.len() - 1].actions.iter();
+        let started = match &mut self.events {
+            None => actions.try_for_each(|action| action.start(&self.resources, options)),
+            Some(events) => {
+                actions.try_for_each(|action| profile::time(action, &self.plan, &self.resources, options, events))
+            }
+        };
+        // A deferred failure came first, and may be the cause of the other.
+        let result = self.resources.synchronize().and(started);
+        self.has_results = result.is_ok();
+        result
+    }
+
+    /// Reads an [output](crate::Graph::output) of the last run, from its start.
+    pub fn read<T: Pod>(&self, output: Value, data: &mut [T]) -> Result<()> {
+        self.result(output)?.read_at(0, data)
+    }
+
+    /// Reads all of an [output](crate::Graph::output) of the last run.
+    pub fn to_vec<T: Pod>(&self, output: Value) -> Result<Vec<T>> {
+        self.result(output)?.to_vec()
+    }
+
+    /// Starts or stops timing each op and copy. While it is on, devices take turns, so that each time is their own.
+    pub fn set_profiling(&mut self, on: bool) {
+        self.events = on.then(|| self.events.take().unwrap_or_default());
+    }
+
+    /// The events since the last call.
+    pub fn take_events(&mut self) -> Vec<Event> {
+        self.events.as_mut().map(std::mem::take).unwrap_or_default()
+    }
+
+    fn prepare(&mut self) -> Result<()> {
+        if self.instances.is_empty() { self.resize(&[]) } else { Ok(()) }
+    }
+
+    fn result(&self, output: Value) -> Result<&Tensor> {
+        ensure!(self.has_results, "there are no results until a run has succeeded");
+        self.port(output)
+    }
+
+    fn port(&self, value: Value) -> Result<&Tensor> {
+        let graph = &self.plan.graph;
+        let value = graph.index(value)?;
+        let port = self.instances.last().and_then(|instance| instance.ports.get(&graph.storage_of[value]));
+        port.filter(|_| graph.is_whole(value))
+            .ok_or_else(|| invalid!("the value is not an input or output of the graph"))
+    }
+}
+
+impl std::fmt::Debug for Session {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Session").field("plan", &self.plan).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,144 @@
+//! A layout in a buffer, and the host's blocking access to it.
+
+use std::ops::Range;
+
+use bytemuck::{NoUninit, Pod};
+
+use crate::error::ensure;
+use crate::order::{self, Access};
+use crate::{Buffer, Layout, Result};
+
+/// Staged copies move about this much at a time.
+const STAGING_BYTES: usize = 1 << 20;
+
+/// Values in a buffer. Clones share them.
+///
+/// Reads and writes block until conflicting work has ended. Their offsets are bytes from the tensor's first value,
+/// in its ordinary format, whatever the backend stores.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Tensor {
+    buffer: Buffer,
+    layout: Layout,
+}
+
+impl Tensor {
+    /// The caller has checked that the buffer holds the layout.
+    pub(crate) fn new(buffer: Buffer, layout: Layout) -> Tensor {
+        Tensor { buffer, layout }
+    }
+
+    /// The buffer that holds it.
+    pub fn buffer(&self) -> &Buffer {
+        &self.buffer
+    }
+
+    /// Its type, shape and place.
+    pub fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
+    /// Replaces all of it.
+    pub fn write<T: NoUninit>(&self, data: &[T]) -> Result<()> {
+        self.check_whole(size_of_val(data))?;
+        self.write_at(0, data)
+    }
+
+    /// Replaces a part of it.
+    pub fn write_at<T: NoUninit>(&self, offset: usize, data: &[T]) -> Result<()> {
+        self.buffer.check_writable()?;
+        let claim = Access::Write(self.claim(offset, size_of_val(data))?);
+        // SAFETY: the range is checked, writable and claimed.
+        order::on_host([(&self.buffer, claim)], || unsafe {
+            self.buffer.implementation().write(&self.layout, offset, bytemuck::cast_slice(data))
+        })
+    }
+
+    /// Reads a part of it, or all.
+    pub fn read_at<T: Pod>(&self, offset: usize, data: &mut [T]) -> Result<()> {
+        let claim = Access::Read(self.claim(offset, size_of_val(data))?);
+        // SAFETY: the range is checked and claimed.
+        order::on_host([(&self.buffer, claim)], || unsafe {
+            self.buffer.implementation().read(&self.layout, offset, bytemuck::cast_slice_mut(data))
+        })
+    }
+
+    /// Reads all of it.
+    pub fn to_vec<T: Pod>(&self) -> Result<Vec<T>> {
+        let mut data = vec![T::zeroed(); self.layout.size() / size_of::<T>().max(1)];
+        self.check_whole(size_of_val(data.as_slice()))?;
+        self.read_at(0, &mut data)?;
+        Ok(data)
+    }
+
+    /// Sets `len` bytes to `value`.
+    pub fn fill(&self, offset: usize, len: usize, value: u8) -> Result<()> {
+        self.buffer.check_writable()?;
+        let claim = Access::Write(self.claim(offset, len)?);
+        // SAFETY: the range is checked, writable and claimed.
+        order::on_host([(&self.buffer, claim)], || unsafe {
+            self.buffer.implementation().fill(&self.layout, offset, len, value)
+        })
+    }
+
+    /// Copies a contiguous tensor of the same type and shape from any device.
+    pub fn copy_from(&self, source: &Tensor) -> Result<()> {
+        // SAFETY: the copy is checked and claimed.
+        order::on_host(self.copy_accesses(source)?, || unsafe { self.copy_claimed(source) })
+    }
+
+    /// Checks a copy from `source`, and says what it touches.
+    pub(crate) fn copy_accesses<'a>(&'a self, source: &'a Tensor) -> Result<[(&'a Buffer, Access); 2]> {
+        let (from, to) = (&source.layout, &self.layout);
+        ensure!((from.dtype(), from.shape()) == (to.dtype(), to.shape()), "{from} cannot be copied to {to}");
+        ensure!(from.is_contiguous() && to.is_contiguous(), "only contiguous tensors can be copied outside a graph");
+        self.buffer.check_writable()?;
+        let (read, written) = (source.buffer.span(from), self.buffer.span(to));
+        ensure!(source.buffer != self.buffer || !order::intersect(&read, &written), "the tensors of a copy overlap");
+        Ok([(&source.buffer, Access::Read(read)), (&self.buffer, Access::Write(written))])
+    }
+
+    /// # Safety
+    /// The caller holds the claims of [`Tensor::copy_accesses`].
+    pub(crate) unsafe fn copy_claimed(&self, source: &Tensor) -> Result<()> {
+        let (reader, writer, size) = (source.buffer.implementation(), self.buffer.implementation(), self.layout.size());
+        // SAFETY: both tensors are claimed, equally large and apart.
+        unsafe {
+            if let Some(bytes) = source.plain_bytes() {
+                return writer.write(&self.layout, 0, &*bytes);
+            }
+            if let Some(bytes) = self.plain_bytes() {
+                return reader.read(&source.layout, 0, &mut *bytes);
+            }
+            if size == 0 || writer.copy_from(&self.layout, source)? {
+                return Ok(());
+            }
+            // Whole groups of rows spare a repacking backend from merging.
+            let group = self.layout.row_bytes().saturating_mul(64);
+            let chunk = if self.layout.is_weights() { STAGING_BYTES.next_multiple_of(group) } else { STAGING_BYTES };
+            let mut staging = vec![0; chunk.min(size)];
+            (0..size).step_by(chunk).try_for_each(|offset| {
+                let part = &mut staging[..chunk.min(size - offset)];
+                reader.read(&source.layout, offset, part)?;
+                writer.write(&self.layout, offset, part)
+            })
+        }
+    }
+
+    fn plain_bytes(&self) -> Option<*mut [u8]> {
+        let memory = self.buffer.host_memory().filter(|_| !self.layout.is_weights())?;
+        Some(std::ptr::slice_from_raw_parts_mut(memory.as_ptr().wrapping_add(self.layout.offset()), self.layout.size()))
+    }
+
+    fn check_whole(&self, bytes: usize) -> Result<()> {
+        ensure!(self.layout.is_contiguous(), "{} is not contiguous; copy it in a graph first", self.layout);
+        ensure!(bytes == self.layout.size(), "{} holds {} bytes, not {bytes}", self.layout, self.layout.size());
+        Ok(())
+    }
+
+    /// The buffer bytes that an access may touch.
+    fn claim(&self, offset: usize, len: usize) -> Result<Range<usize>> {
+        let (start, size) = (self.layout.offset(), self.layout.size());
+        ensure!(offset <= size && len <= size - offset, "{len} bytes at {offset} lie outside {}", self.layout);
+        Ok(if self.layout.is_weights() { self.buffer.span(&self.layout) } else { start + offset..start + offset + len })
+    }
+}
