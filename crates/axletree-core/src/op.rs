@@ -31,9 +31,10 @@ pub enum Op {
     /// precision: to 8 bits in blocks if `w` is quantized.
     MatMul,
     /// Real `w [k, m, experts]`, F32 `x [k, used or 1, n]`, I32 `ids [used, n]` → F32 `[m, used, n]`: each row of
-    /// `x` times the matrix that its id names.
+    /// `x` times the matrix that its id names. An id of -1 gives a row of zeros.
     MatMulId,
     /// F32 `x [k, used, n]`, F32 `bias [k, experts]`, I32 `ids [used, n]` → `x` plus the rows that the ids name.
+    /// An id of -1 adds nothing.
     AddId,
     /// `table [k, rows, a, b]`, I32 `ids [n, a, b]` → F32 `[k, n, a, b]`. An integer table keeps its type.
     GetRows,
