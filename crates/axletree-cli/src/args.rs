@@ -1,0 +1,76 @@
+//! The list of commands.
+
+use std::ffi::OsString;
+
+use clap::{Parser, Subcommand};
+
+use crate::commands::{bench, devices, metadata, perplexity, plan, run};
+
+/// llama.cpp's short flags of several letters, which clap would read as several flags.
+const LONG_SHORT_FLAGS: [(&str, &str); 10] = [
+    ("-ctk", "--cache-type-k"),
+    ("-ctv", "--cache-type-v"),
+    ("-dev", "--device"),
+    ("-mg", "--main-gpu"),
+    ("-ngl", "--n-gpu-layers"),
+    ("-ot", "--override-tensor"),
+    ("-sm", "--split-mode"),
+    ("-sys", "--system-prompt"),
+    ("-ts", "--tensor-split"),
+    ("-ub", "--batch-size"),
+];
+const FREE_TEXT_FLAGS: [&str; 3] = ["-p", "--prompt", "--system-prompt"];
+
+/// Runs language models on whatever hardware this machine has.
+#[derive(Debug, Parser)]
+#[command(name = "axletree", version)]
+pub(crate) struct Cli {
+    #[command(subcommand)]
+    pub(crate) command: Command,
+}
+
+#[derive(Debug, Subcommand)]
+pub(crate) enum Command {
+    /// Stream a model's answer, or chat with it
+    Run(run::Args),
+    /// List the devices, and the backends that were skipped
+    Devices(devices::Args),
+    /// Show where a model would go and why, without reading its weights
+    Plan(plan::Args),
+    /// Measure tokens a second
+    Bench(bench::Args),
+    /// Score how well a model predicts a text
+    Perplexity(perplexity::Args),
+    /// List the keys of a GGUF file
+    Metadata(metadata::Args),
+    /// Print a completion script for a shell
+    Completions { shell: clap_complete::Shell },
+}
+
+pub(crate) fn expand_short_flags(arguments: impl IntoIterator<Item = OsString>) -> Vec<OsString> {
+    let mut expanded: Vec<OsString> = Vec::new();
+    for argument in arguments {
+        let is_text = expanded.last().is_some_and(|previous| FREE_TEXT_FLAGS.iter().any(|flag| previous == flag));
+        let long = LONG_SHORT_FLAGS.iter().find(|(short, _)| argument == *short && !is_text);
+        expanded.push(long.map_or(argument, |(_, long)| long.into()));
+    }
+    expanded
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use super::*;
+
+    #[test]
+    fn the_definition_is_consistent() {
+        Cli::command().debug_assert();
+    }
+
+    #[test]
+    fn a_prompt_is_not_taken_for_a_flag() {
+        let expanded = expand_short_flags(["-ts", "3,1", "-p", "-ts"].map(OsString::from));
+        assert_eq!(expanded, ["--tensor-split", "3,1", "-p", "-ts"]);
+    }
+}

@@ -1,0 +1,199 @@
+//! `axletree bench`
+
+use std::time::Instant;
+
+use axletree::Cancel;
+use axletree::llm::Context;
+use clap::ValueEnum;
+use serde_json::{Value, json};
+
+use crate::failure::{Failure, Result};
+use crate::model_args::PlacementArgs;
+use crate::open::{load, open, place};
+use crate::output::{device_names, print_json, print_table};
+use crate::values;
+
+#[derive(Debug, clap::Args)]
+#[command(after_help = "Flags that take N,... are lists: every combination is measured.")]
+pub(crate) struct Args {
+    /// Models as for `run`, or random:SHAPE:TYPE for made-up weights (SHAPE is tiny, 135M, 1.7B or 8B)
+    #[arg(short, long, required = true, value_delimiter = ',')]
+    model: Vec<String>,
+    /// Prompt lengths; 0 skips the test
+    #[arg(short = 'p', long, value_name = "N,...", default_value = "512", value_delimiter = ',')]
+    n_prompt: Vec<usize>,
+    /// Tokens to generate; 0 skips the test
+    #[arg(short, long, value_name = "N,...", default_value = "128", value_delimiter = ',')]
+    n_gen: Vec<usize>,
+    /// Tokens in the context before each test
+    #[arg(short = 'd', long, value_name = "N,...", default_value = "0", value_delimiter = ',')]
+    n_depth: Vec<usize>,
+    /// The most tokens computed at once
+    #[arg(short, long, value_name = "N,...", default_value = "512", value_delimiter = ',', value_parser = values::positive)]
+    batch_size: Vec<usize>,
+    /// CPU threads; 0 for the cores that this process may use
+    #[arg(short, long, value_name = "N,...", default_value = "0", value_delimiter = ',')]
+    threads: Vec<usize>,
+    /// Timed runs of each test, after one to warm up
+    #[arg(short, long, value_name = "N", default_value_t = 5, value_parser = values::positive)]
+    repetitions: usize,
+    /// The format of the results
+    #[arg(short, long, default_value = "md", ignore_case = true)]
+    output: Format,
+    #[command(flatten)]
+    placement: PlacementArgs,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum Format {
+    Md,
+    Json,
+}
+
+/// Either `prompt` or `generated` is zero.
+#[derive(Clone, Copy)]
+struct Test {
+    prompt: usize,
+    generated: usize,
+    depth: usize,
+    batch: usize,
+    threads: usize,
+}
+
+struct Row {
+    model: String,
+    dtype: String,
+    parameters: u64,
+    bytes_per_token: u64,
+    devices: String,
+    test: Test,
+    /// Tokens a second, for each repetition.
+    rates: Vec<f64>,
+}
+
+pub(crate) fn run(args: &Args, cancel: &Cancel) -> Result {
+    let tests = tests(args);
+    let longest = tests.iter().map(|test| test.depth.saturating_add(test.prompt + test.generated)).max();
+    let longest = longest.ok_or_else(|| Failure::Error("there is nothing to measure with -p 0 -n 0".into()))?;
+    let options = args.placement.options(cancel).context_len(longest);
+    let options = options.batch_len(args.batch_size.iter().copied().fold(1, usize::max));
+
+    let mut rows = Vec::new();
+    for name in &args.model {
+        let file = open(name, cancel)?;
+        let model = load(place(&file, &options)?)?;
+        let mut context = model.context()?;
+        let mut random = fastrand::Rng::with_seed(0);
+        let tokens: Vec<u32> = (0..longest).map(|_| random.u32(..file.vocabulary_len() as u32)).collect();
+        let stored = file.main_type();
+        for &test in &tests {
+            rows.push(Row {
+                model: name.clone(),
+                dtype: args.placement.quantize.filter(|_| stored.is_float()).unwrap_or(stored).to_string(),
+                parameters: file.parameters(),
+                bytes_per_token: model.placement().weight_bytes_per_token(),
+                devices: device_names(model.placement()),
+                test,
+                rates: measure(&mut context, &tokens, test, args.repetitions)?,
+            });
+        }
+    }
+    match args.output {
+        Format::Json => print_json(&rows.iter().map(Row::to_json).collect()),
+        Format::Md => {
+            let header = ["model", "type", "devices", "test", "threads", "batch", "tokens/s"];
+            print_table(header, 4, &rows.iter().map(Row::cells).collect::<Vec<_>>())
+        }
+    }
+}
+
+fn tests(args: &Args) -> Vec<Test> {
+    let cpu = axletree::registry().device("CPU").ok();
+    let default_threads = cpu.and_then(|cpu| cpu.info().feature("threads")?.parse().ok()).unwrap_or(0);
+    let prompts = args.n_prompt.iter().map(|&len| (len, 0));
+    let lengths = prompts.chain(args.n_gen.iter().map(|&len| (0, len))).filter(|&lengths| lengths != (0, 0));
+    let mut tests = Vec::new();
+    for &batch in &args.batch_size {
+        for &threads in &args.threads {
+            let threads = if threads == 0 { default_threads } else { threads };
+            for &depth in &args.n_depth {
+                tests.extend(lengths.clone().map(|(prompt, generated)| Test {
+                    prompt,
+                    generated,
+                    depth,
+                    batch,
+                    threads,
+                }));
+            }
+        }
+    }
+    tests
+}
+
+fn measure(context: &mut Context, tokens: &[u32], test: Test, repetitions: usize) -> Result<Vec<f64>> {
+    let (before, timed) = tokens[..test.depth + test.prompt + test.generated].split_at(test.depth);
+    context.set_threads(test.threads);
+    // The context holds a start of `tokens`, so what an earlier test left need not be computed again.
+    if let Some(missing @ [_, ..]) = before.get(context.tokens().len()..) {
+        context.eval(missing)?;
+    }
+    let (step, warm_up) = if test.prompt > 0 { (test.batch, timed.len().min(test.batch)) } else { (1, 1) };
+    let rate = |context: &mut Context, tokens: &[u32]| {
+        context.truncate(test.depth);
+        let start = Instant::now();
+        tokens.chunks(step).try_for_each(|batch| context.eval(batch).map(drop))?;
+        Ok(tokens.len() as f64 / start.elapsed().as_secs_f64())
+    };
+    rate(context, &timed[..warm_up])?;
+    (0..repetitions).map(|_| rate(context, timed)).collect()
+}
+
+impl Row {
+    fn mean_and_deviation(&self) -> (f64, f64) {
+        let count = self.rates.len() as f64;
+        let mean = self.rates.iter().sum::<f64>() / count;
+        let squares: f64 = self.rates.iter().map(|rate| (rate - mean).powi(2)).sum();
+        (mean, (squares / (count - 1.0).max(1.0)).sqrt())
+    }
+
+    fn cells(&self) -> [String; 7] {
+        let (mean, deviation) = self.mean_and_deviation();
+        let Row { model, dtype, devices, test, .. } = self;
+        let speed = format!("{mean:.2} ± {deviation:.2}");
+        [
+            model.clone(),
+            dtype.clone(),
+            devices.clone(),
+            test.name(),
+            test.threads.to_string(),
+            test.batch.to_string(),
+            speed,
+        ]
+    }
+
+    fn to_json(&self) -> Value {
+        let (mean, deviation) = self.mean_and_deviation();
+        json!({
+            "model_filename": self.model,
+            "model_type": self.dtype,
+            "model_n_params": self.parameters,
+            "weight_bytes_per_token": self.bytes_per_token,
+            "devices": self.devices,
+            "n_batch": self.test.batch,
+            "n_threads": self.test.threads,
+            "n_prompt": self.test.prompt,
+            "n_gen": self.test.generated,
+            "n_depth": self.test.depth,
+            "avg_ts": mean,
+            "stddev_ts": deviation,
+            "samples_ts": self.rates,
+        })
+    }
+}
+
+impl Test {
+    fn name(self) -> String {
+        let name = if self.prompt > 0 { format!("pp{}", self.prompt) } else { format!("tg{}", self.generated) };
+        if self.depth > 0 { format!("{name} @ d{}", self.depth) } else { name }
+    }
+}

@@ -1,0 +1,31 @@
+//! One module for each command.
+
+pub(crate) mod bench;
+pub(crate) mod devices;
+pub(crate) mod metadata;
+pub(crate) mod perplexity;
+pub(crate) mod plan;
+pub(crate) mod run;
+
+use axletree::Cancel;
+use clap::CommandFactory;
+
+use crate::args::{Cli, Command};
+use crate::failure::Result;
+use crate::output::print;
+
+pub(crate) fn dispatch(command: Command, cancel: &Cancel) -> Result {
+    match command {
+        Command::Run(args) => run::run(&args, cancel),
+        Command::Devices(args) => devices::run(&args),
+        Command::Plan(args) => plan::run(&args, cancel),
+        Command::Bench(args) => bench::run(&args, cancel),
+        Command::Perplexity(args) => perplexity::run(&args, cancel),
+        Command::Metadata(args) => metadata::run(&args),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "axletree", &mut script);
+            print(String::from_utf8_lossy(&script))
+        }
+    }
+}

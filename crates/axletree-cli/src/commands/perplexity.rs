@@ -1,0 +1,44 @@
+//! `axletree perplexity`
+
+use std::path::PathBuf;
+
+use axletree::Cancel;
+use axletree::llm::read_text;
+
+use crate::failure::Result;
+use crate::model_args::ModelArgs;
+use crate::open::{load, open, place};
+use crate::output::{print_line, status};
+use crate::values;
+
+const DEFAULT_CHUNK_LEN: usize = 512;
+/// Enough rows at once for the output matrix to run at full speed.
+const LOGIT_ROWS: usize = 128;
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Args {
+    /// The text to score
+    #[arg(short, long)]
+    file: PathBuf,
+    /// Score only this many chunks, each as long as the context (512 by default)
+    #[arg(long, value_name = "N", default_value = "all", value_parser = values::limit, allow_negative_numbers = true)]
+    chunks: usize,
+    #[command(flatten)]
+    model: ModelArgs,
+}
+
+pub(crate) fn run(args: &Args, cancel: &Cancel) -> Result {
+    let text = read_text(&args.file)?;
+    let file = open(&args.model.model, cancel)?;
+    let options = args.model.options(cancel).context_len(args.model.ctx_size.unwrap_or(DEFAULT_CHUNK_LEN));
+    let placement = place(&file, &options.logit_rows(LOGIT_ROWS))?;
+    let mut tokens = file.tokenizer()?.encode_plain(text.strip_suffix('\n').unwrap_or(&text))?;
+    tokens.truncate(args.chunks.saturating_mul(placement.context_len()));
+
+    let (chunks, mut done) = (tokens.len() / placement.context_len(), 0);
+    let perplexity = load(placement)?.context()?.perplexity(&tokens, |so_far| {
+        done += 1;
+        status(format_args!("chunk {done} of {chunks}: {so_far:.4}"));
+    })?;
+    print_line(format_args!("PPL = {perplexity:.4}"))
+}

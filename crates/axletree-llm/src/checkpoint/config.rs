@@ -1,0 +1,200 @@
+//! Reads `config.json`, and refuses any key whose effect is not implemented.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use axletree_core::Result;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use crate::config::{Architecture, Config};
+use crate::errors::{invalid_model, unsupported};
+use crate::files::read_json;
+use crate::rope::{DEFAULT_BASE, Rope, Scaling, YARN_FAST_TURNS, YARN_SLOW_TURNS, yarn_magnitude};
+
+#[derive(Deserialize)]
+struct ConfigFile {
+    num_hidden_layers: usize,
+    hidden_size: usize,
+    intermediate_size: usize,
+    num_attention_heads: usize,
+    num_key_value_heads: Option<usize>,
+    head_dim: Option<usize>,
+    vocab_size: usize,
+    #[serde(alias = "max_sequence_length")]
+    max_position_embeddings: usize,
+    rms_norm_eps: f32,
+    sliding_window: Option<usize>,
+    tie_word_embeddings: Option<bool>,
+    rope_theta: Option<f32>,
+    /// The older spelling of `rope_parameters`.
+    rope_scaling: Option<RopeParameters>,
+    rope_parameters: Option<RopeParameters>,
+}
+
+#[derive(Default, Deserialize)]
+struct RopeParameters {
+    rope_type: Option<String>,
+    #[serde(rename = "type")]
+    old_type: Option<String>,
+    rope_theta: Option<f32>,
+    factor: Option<f32>,
+    original_max_position_embeddings: Option<usize>,
+    low_freq_factor: Option<f32>,
+    high_freq_factor: Option<f32>,
+    beta_fast: Option<f32>,
+    beta_slow: Option<f32>,
+    truncate: Option<bool>,
+    attention_factor: Option<f32>,
+    mscale: Option<f32>,
+    mscale_all_dim: Option<f32>,
+    #[serde(flatten)]
+    others: BTreeMap<String, Value>,
+}
+
+/// The configuration, and whether the output matrix is the embedding table.
+pub(crate) fn read_config(folder: &Path) -> Result<(Config, bool)> {
+    let path = folder.join("config.json");
+    parse(read_json(&path)?).map_err(|error| error.context(path.display()))
+}
+
+fn parse(json: Value) -> Result<(Config, bool)> {
+    let model_type = json["model_type"].as_str().ok_or_else(|| invalid_model("the key model_type is missing"))?;
+    // Mistral is Llama with a sliding window.
+    let is_mistral = model_type == "mistral";
+    let architecture = Architecture::from_name("model_type", if is_mistral { "llama" } else { model_type })?;
+    refuse_unimplemented(&json)?;
+
+    let file = ConfigFile::deserialize(&json).map_err(|error| invalid_model(error.to_string()))?;
+    let heads = file.num_attention_heads;
+    let head_len = file.head_dim.or(file.hidden_size.checked_div(heads)).unwrap_or(0);
+    let parameters = file.rope_scaling.or(file.rope_parameters).unwrap_or_default();
+    let base = (parameters.rope_theta)
+        .or(json["rope_parameters"]["rope_theta"].as_f64().map(|base| base as f32))
+        .or(file.rope_theta);
+    let mut rope = Rope::plain(false, head_len, base.unwrap_or(DEFAULT_BASE));
+    parameters.apply(file.max_position_embeddings, &mut rope)?;
+    let config = Config {
+        architecture,
+        layers: file.num_hidden_layers,
+        width: file.hidden_size,
+        feed_forward_width: file.intermediate_size,
+        heads,
+        kv_heads: file.num_key_value_heads.unwrap_or(heads),
+        head_len,
+        vocabulary_len: file.vocab_size,
+        trained_context_len: file.max_position_embeddings,
+        norm_epsilon: file.rms_norm_eps,
+        sliding_window: file.sliding_window.filter(|&window| is_mistral && window > 0),
+        rope,
+    };
+    Ok((config.checked()?, file.tie_word_embeddings.unwrap_or(false)))
+}
+
+/// Each of these keys must be absent, null, or have the value that switches its feature off.
+fn refuse_unimplemented(json: &Value) -> Result<()> {
+    let neutral_values = [
+        ("hidden_act", json!("silu")),
+        ("is_causal", json!(true)),
+        ("partial_rotary_factor", json!(1.0)),
+        ("quantization_config", Value::Null),
+        ("rope_interleaved", json!(false)),
+        ("use_sliding_window", json!(false)),
+    ];
+    for (key, neutral) in neutral_values {
+        let value = &json[key];
+        if !value.is_null() && *value != neutral && value.as_f64().is_none_or(|number| neutral != number) {
+            return Err(unsupported(format!("the key {key} = {value} is not supported")));
+        }
+    }
+    match json["layer_types"].as_array().into_iter().flatten().find(|kind| *kind != "full_attention") {
+        Some(kind) => Err(unsupported(format!("the key layer_types holds {kind}, which is not supported"))),
+        None => Ok(()),
+    }
+}
+
+impl RopeParameters {
+    fn apply(self, context_len: usize, rope: &mut Rope) -> Result<()> {
+        let is_neutral = |key: &str, value: &Value| {
+            value.is_null() || key == "finetuned" || (key == "partial_rotary_factor" && value.as_f64() == Some(1.0))
+        };
+        if let Some((key, value)) = self.others.iter().find(|(key, value)| !is_neutral(key, value)) {
+            return Err(unsupported(format!("the rope parameter {key} = {value} is not supported")));
+        }
+        let require = |value: Option<f32>, key: &str| {
+            value.ok_or_else(|| invalid_model(format!("the rope parameter {key} is missing")))
+        };
+        let factor = require(self.factor, "factor");
+        let original_len = self.original_max_position_embeddings.unwrap_or(context_len);
+        rope.scaling = match self.rope_type.or(self.old_type).as_deref().unwrap_or("default") {
+            "default" => Scaling::None,
+            "linear" => Scaling::Linear { factor: factor? },
+            "llama3" => Scaling::Llama3 {
+                factor: factor?,
+                low_turns: require(self.low_freq_factor, "low_freq_factor")?,
+                high_turns: require(self.high_freq_factor, "high_freq_factor")?,
+                original_len,
+            },
+            "yarn" => {
+                let factor = factor?;
+                let (over, under) = (self.mscale.zip(self.mscale_all_dim))
+                    .filter(|&(over, under)| over != 0.0 && under != 0.0)
+                    .unwrap_or((1.0, 0.0));
+                let magnitude = yarn_magnitude(factor, over) / yarn_magnitude(factor, under);
+                rope.magnitude = self.attention_factor.unwrap_or(magnitude);
+                Scaling::Yarn {
+                    factor,
+                    fast_turns: self.beta_fast.unwrap_or(YARN_FAST_TURNS),
+                    slow_turns: self.beta_slow.unwrap_or(YARN_SLOW_TURNS),
+                    original_len,
+                    truncate: self.truncate.unwrap_or(true),
+                }
+            }
+            other => return Err(unsupported(format!("rope_type is {other:?}; default, linear, llama3 and yarn work"))),
+        };
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse_with(extra: Value) -> Result<Config> {
+        let mut json = json!({
+            "model_type": "qwen2", "num_hidden_layers": 2, "hidden_size": 64, "intermediate_size": 96,
+            "num_attention_heads": 4, "vocab_size": 100, "max_position_embeddings": 512, "rms_norm_eps": 1e-6,
+            "sliding_window": 16, "use_sliding_window": false, "partial_rotary_factor": 1,
+        });
+        json.as_object_mut().unwrap().extend(extra.as_object().unwrap().clone());
+        parse(json).map(|(config, _)| config)
+    }
+
+    #[test]
+    fn old_and_new_spellings_agree() {
+        let old = parse_with(json!({"rope_theta": 5e5, "rope_scaling": {"type": "yarn", "factor": 4}})).unwrap();
+        let new = parse_with(json!({"rope_parameters": {"rope_theta": 5e5, "rope_type": "yarn", "factor": 4}}));
+        assert_eq!(format!("{old:?}"), format!("{:?}", new.unwrap()));
+        assert_eq!((old.rope.base, old.sliding_window), (5e5, None));
+        assert!(old.rope.magnitude > 1.13 && old.rope.magnitude < 1.14);
+    }
+
+    #[test]
+    fn unimplemented_keys_are_named() {
+        let cases = [
+            (json!({"model_type": "gemma"}), "gemma"),
+            (json!({"hidden_act": "gelu"}), "hidden_act"),
+            (json!({"use_sliding_window": true}), "use_sliding_window"),
+            (json!({"partial_rotary_factor": 0.5}), "partial_rotary_factor"),
+            (json!({"quantization_config": {"bits": 4}}), "quantization_config"),
+            (json!({"layer_types": ["sliding_attention"]}), "layer_types"),
+            (json!({"rope_scaling": {"type": "dynamic", "factor": 2}}), "dynamic"),
+            (json!({"rope_scaling": {"mrope_section": [1]}}), "mrope_section"),
+            (json!({"num_attention_heads": 0}), "heads"),
+        ];
+        for (extra, name) in cases {
+            let message = parse_with(extra).unwrap_err().to_string();
+            assert!(message.contains(name), "{message}");
+        }
+    }
+}

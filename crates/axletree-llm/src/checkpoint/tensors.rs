@@ -1,0 +1,104 @@
+//! Finds a checkpoint's tensors, and gives them their GGUF names.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+use std::sync::Arc;
+
+use axletree_core::{Error, Result};
+use axletree_quant::DType;
+use safetensors::{Dtype, SafeTensorError, SafeTensors};
+use serde::Deserialize;
+
+use crate::errors::{invalid_model, not_found, unsupported};
+use crate::files::{MappedFile, cut_off, identify, read_json};
+use crate::stored::{StoredTensor, StoredTensors};
+
+const SINGLE_FILE: &str = "model.safetensors";
+const INDEX_FILE: &str = "model.safetensors.index.json";
+/// A file starts with the length of its header, in this many bytes.
+const PREFIX_BYTES: usize = 8;
+
+const MODEL_NAMES: [(&str, &str); 3] = [("embed_tokens", "token_embd"), ("norm", "output_norm"), ("lm_head", "output")];
+const LAYER_NAMES: [(&str, &str); 11] = [
+    ("input_layernorm", "attn_norm"),
+    ("self_attn.q_proj", "attn_q"),
+    ("self_attn.k_proj", "attn_k"),
+    ("self_attn.v_proj", "attn_v"),
+    ("self_attn.o_proj", "attn_output"),
+    ("self_attn.q_norm", "attn_q_norm"),
+    ("self_attn.k_norm", "attn_k_norm"),
+    ("post_attention_layernorm", "ffn_norm"),
+    ("mlp.gate_proj", "ffn_gate"),
+    ("mlp.up_proj", "ffn_up"),
+    ("mlp.down_proj", "ffn_down"),
+];
+
+#[derive(Deserialize)]
+struct Index {
+    weight_map: BTreeMap<String, String>,
+}
+
+pub(crate) fn read_tensors(folder: &Path) -> Result<StoredTensors> {
+    let names: BTreeSet<String> = if folder.join(SINGLE_FILE).exists() {
+        [SINGLE_FILE.to_owned()].into()
+    } else if folder.join(INDEX_FILE).exists() {
+        read_json::<Index>(&folder.join(INDEX_FILE))?.weight_map.into_values().collect()
+    } else {
+        return Err(not_found(format!("{} has neither {SINGLE_FILE} nor {INDEX_FILE}", folder.display())));
+    };
+    let mut tensors = StoredTensors::new();
+    for name in names {
+        if Path::new(&name).file_name().is_none_or(|file_name| file_name != name.as_str()) {
+            return Err(invalid_model(format!("{INDEX_FILE} names {name:?}, which is outside its folder")));
+        }
+        let file = Arc::new(MappedFile::open(&folder.join(name))?);
+        collect(&file, &mut tensors).map_err(|error| error.context(file.path().display()))?;
+    }
+    Ok(tensors)
+}
+
+fn collect(file: &Arc<MappedFile>, tensors: &mut StoredTensors) -> Result<()> {
+    let (header_len, header) =
+        SafeTensors::read_metadata(file.bytes()).map_err(|error| explain(file.bytes(), &error))?;
+    // Older checkpoints store the rope's frequencies, which follow from the configuration.
+    for (name, info) in header.tensors().into_iter().filter(|(name, _)| !name.ends_with("rotary_emb.inv_freq")) {
+        let dtype = match info.dtype {
+            Dtype::F32 => DType::F32,
+            Dtype::F16 => DType::F16,
+            Dtype::BF16 => DType::BF16,
+            other => return Err(unsupported(format!("tensor {name} has type {other}; F32, F16 and BF16 work"))),
+        };
+        let tensor =
+            StoredTensor::in_file(dtype, info.shape.clone(), file, PREFIX_BYTES + header_len + info.data_offsets.0);
+        tensors.insert(gguf_name(&name).unwrap_or(name), tensor);
+    }
+    Ok(())
+}
+
+fn explain(bytes: &[u8], error: &SafeTensorError) -> Error {
+    let Some((prefix, rest)) = bytes.split_first_chunk().filter(|(_, rest)| rest.starts_with(b"{")) else {
+        return invalid_model(identify(bytes).unwrap_or("this is not a safetensors file"));
+    };
+    let header_len = u64::from_le_bytes(*prefix);
+    let header_end = PREFIX_BYTES as u128 + u128::from(header_len);
+    let header = || serde_json::from_slice::<safetensors::tensor::Metadata>(&rest[..header_len as usize]).ok();
+    match error {
+        SafeTensorError::InvalidHeaderLength => cut_off("header", bytes.len(), header_end),
+        SafeTensorError::MetadataIncompleteBuffer
+            if let Some(needed) = header().map(|header| header_end + header.data_len() as u128)
+                && needed > bytes.len() as u128 =>
+        {
+            cut_off("data", bytes.len(), needed)
+        }
+        _ => invalid_model(format!("the safetensors file is damaged: {error}")),
+    }
+}
+
+fn gguf_name(name: &str) -> Option<String> {
+    let (module, suffix) = name.strip_prefix("model.").unwrap_or(name).rsplit_once('.')?;
+    let translate = |names: &[(&str, &'static str)], module| Some(names.iter().find(|(from, _)| *from == module)?.1);
+    match module.strip_prefix("layers.").and_then(|rest| rest.split_once('.')) {
+        Some((layer, module)) => Some(format!("blk.{layer}.{}.{suffix}", translate(&LAYER_NAMES, module)?)),
+        None => Some(format!("{}.{suffix}", translate(&MODEL_NAMES, module)?)),
+    }
+}

@@ -1,0 +1,95 @@
+//! Typed access to a GGUF file's keys.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+
+use axletree_core::Result;
+
+use super::reader::Value;
+use crate::errors::invalid_model;
+
+#[derive(Debug, Default)]
+pub(crate) struct Metadata<'a>(BTreeMap<&'a str, Value<'a>>);
+
+impl<'a> Metadata<'a> {
+    pub(super) fn insert(&mut self, key: &'a str, value: Value<'a>) -> Result<()> {
+        self.0.insert(key, value).map_or(Ok(()), |_| Err(invalid_model(format!("the key {key} appears twice"))))
+    }
+
+    pub(super) fn entries(&self) -> impl Iterator<Item = (&'a str, Value<'a>)> {
+        self.0.iter().map(|(&key, &value)| (key, value))
+    }
+
+    pub(super) fn get<T: FromValue<'a>>(&self, key: &str) -> Result<Option<T>> {
+        let convert = |&value| {
+            T::from_value(value).ok_or_else(|| invalid_model(format!("{key} is {value}, but must be {}", T::EXPECTED)))
+        };
+        self.0.get(key).map(convert).transpose()
+    }
+
+    pub(super) fn require<T: FromValue<'a>>(&self, key: &str) -> Result<T> {
+        self.get(key)?.ok_or_else(|| invalid_model(format!("the key {key} is missing")))
+    }
+}
+
+pub(super) trait FromValue<'a>: Sized {
+    const EXPECTED: &'static str;
+
+    fn from_value(value: Value<'a>) -> Option<Self>;
+}
+
+impl FromValue<'_> for i64 {
+    const EXPECTED: &'static str = "a whole number";
+
+    fn from_value(value: Value<'_>) -> Option<Self> {
+        let Value::Integer(number) = value else { return None };
+        number.try_into().ok()
+    }
+}
+
+impl FromValue<'_> for usize {
+    const EXPECTED: &'static str = "one whole number, zero or more";
+
+    fn from_value(value: Value<'_>) -> Option<Self> {
+        i64::from_value(value)?.try_into().ok()
+    }
+}
+
+impl FromValue<'_> for f32 {
+    const EXPECTED: &'static str = "a number";
+
+    fn from_value(value: Value<'_>) -> Option<Self> {
+        match value {
+            Value::Float(number) => Some(number as f32),
+            Value::Integer(number) => Some(number as f32),
+            _ => None,
+        }
+    }
+}
+
+impl FromValue<'_> for bool {
+    const EXPECTED: &'static str = "true or false";
+
+    fn from_value(value: Value<'_>) -> Option<Self> {
+        let Value::Bool(flag) = value else { return None };
+        Some(flag)
+    }
+}
+
+impl<'a> FromValue<'a> for Cow<'a, str> {
+    const EXPECTED: &'static str = "text";
+
+    fn from_value(value: Value<'a>) -> Option<Self> {
+        let Value::Text(bytes) = value else { return None };
+        Some(String::from_utf8_lossy(bytes))
+    }
+}
+
+impl<'a, T: FromValue<'a>> FromValue<'a> for Vec<T> {
+    const EXPECTED: &'static str = "an array of another type";
+
+    fn from_value(value: Value<'a>) -> Option<Self> {
+        let Value::Array(array) = value else { return None };
+        array.values().map(T::from_value).collect()
+    }
+}

@@ -1,0 +1,85 @@
+//! A model whose weights are on their devices.
+
+use std::cmp::Reverse;
+use std::num::NonZero;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::thread;
+
+use axletree_core::{Result, Tensor};
+
+use crate::{Context, ModelFile, Placement, Tokenizer};
+
+/// More threads than this only fight over the disk and the memory bus.
+const MAX_LOADING_THREADS: usize = 16;
+
+/// A loaded model. Clones share its weights, and any number of threads can each run a [`Context`] on it.
+#[derive(Clone, Debug)]
+pub struct Model(Arc<Inner>);
+
+#[derive(Debug)]
+struct Inner {
+    placement: Placement,
+    weights: Vec<Tensor>,
+}
+
+impl Model {
+    /// Allocates the weights as planned, and reads them.
+    pub fn load(placement: Placement) -> Result<Model> {
+        let weights = placement.allocate(0..placement.inventory().weight_count())?;
+        fill(&placement, &weights)?;
+        Ok(Model(Arc::new(Inner { placement, weights })))
+    }
+
+    /// A new, empty context. The placement has counted the memory for one.
+    pub fn context(&self) -> Result<Context> {
+        Context::new(self.clone())
+    }
+
+    /// The file that it came from.
+    pub fn file(&self) -> &ModelFile {
+        &self.placement().inventory().file
+    }
+
+    /// Its tokenizer and chat template.
+    pub fn tokenizer(&self) -> Result<&Tokenizer> {
+        self.file().tokenizer()
+    }
+
+    /// Where its parts are.
+    pub fn placement(&self) -> &Placement {
+        &self.0.placement
+    }
+
+    pub(crate) fn weights(&self) -> &[Tensor] {
+        &self.0.weights
+    }
+}
+
+/// Reads the weights on several threads, the largest first.
+fn fill(placement: &Placement, tensors: &[Tensor]) -> Result<()> {
+    let options = placement.options();
+    let mut jobs: Vec<_> = placement.inventory().file.weights().iter().zip(tensors).collect();
+    jobs.sort_by_key(|(_, tensor)| Reverse(tensor.layout().size()));
+    let next = AtomicUsize::new(0);
+    let work = || {
+        while let Some((weight, tensor)) = jobs.get(next.fetch_add(1, Ordering::Relaxed)) {
+            if let Err(error) = weight.stored.load_into(tensor, &options.cancel) {
+                next.store(jobs.len(), Ordering::Relaxed);
+                return Err(error.context(format_args!("loading {}", weight.name)));
+            }
+        }
+        Ok(())
+    };
+    let wanted = if options.threads == 0 { MAX_LOADING_THREADS } else { options.threads.min(MAX_LOADING_THREADS) };
+    let threads = thread::available_parallelism().map_or(1, NonZero::get).min(wanted);
+    thread::scope(|scope| {
+        // If a thread cannot be started, the others do its share.
+        let helpers: Vec<_> =
+            (1..threads).filter_map(|_| thread::Builder::new().spawn_scoped(scope, work).ok()).collect();
+        let own = work();
+        let results =
+            helpers.into_iter().map(|helper| helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
+        results.fold(own, Result::and)
+    })
+}

@@ -1,0 +1,174 @@
+//! Decides where a model's parts go, before any weight is read.
+//!
+//! `request` resolves the user's choices, `assign` gives layers to devices with `balance`, and `fit` repeats that until
+//! the graph's own memory fits too.
+
+mod assign;
+mod balance;
+mod capacity;
+mod fit;
+mod request;
+mod usage;
+
+use std::ops::Range;
+
+use axletree_core::{Device, ErrorKind, Fallback, Plan, PlanOptions, Registry, Result, Route, Tensor, Value};
+
+pub use usage::DeviceUse;
+
+use crate::errors::invalid_input;
+use crate::graph::{self, Ports};
+use crate::inventory::{CACHE_STEP, Inventory};
+use crate::{Model, ModelFile, ModelOptions};
+use capacity::Capacities;
+use fit::{Fit, Fitter};
+use request::Request;
+
+/// A model fitted to devices: where each part goes, what it costs, and why. Making one reads no weights.
+#[derive(Clone, Debug)]
+pub struct Placement {
+    inventory: Inventory,
+    options: ModelOptions,
+    fit: Fit,
+}
+
+/// The choices from which a graph's plan follows.
+#[derive(Clone, Debug)]
+struct Arrangement {
+    /// The device of each item in the inventory.
+    homes: Vec<Device>,
+    /// Best first, and the CPU last.
+    devices: Vec<Device>,
+    may_borrow: bool,
+}
+
+impl Arrangement {
+    fn plan(&self, inventory: &Inventory) -> Result<(Plan, Ports, Value)> {
+        let memories: Vec<_> = self.homes.iter().map(|device| device.buffer_type().clone()).collect();
+        let (graph, ports, logits) = graph::build(inventory, &memories)?;
+        let plan = Plan::with_options(graph, &self.devices, &PlanOptions::default().borrow(self.may_borrow))?;
+        Ok((plan, ports, logits))
+    }
+}
+
+impl Placement {
+    /// Fits the model's weights, one full context and the graph's working memory to the registry's devices.
+    ///
+    /// If they cannot fit, the error is [`ErrorKind::OutOfMemory`], and gives the shortfall and what would fit.
+    pub fn new(registry: &Registry, file: &ModelFile, options: &ModelOptions) -> Result<Placement> {
+        let request = Request::new(registry, options)?;
+        let capacities = Capacities::new(registry, options)?;
+        let attempt = |options: &ModelOptions| {
+            let inventory = Inventory::new(file, options)?;
+            let fit = Fitter::new(&inventory, &request, &capacities, options).fit()?;
+            Ok(Placement { inventory, options: options.clone(), fit })
+        };
+        attempt(options).map_err(|error: axletree_core::Error| match (error.kind(), Inventory::new(file, options)) {
+            (ErrorKind::OutOfMemory, Ok(inventory)) => {
+                axletree_core::Error::new(error.kind(), format!("{error}; {}", remedy(&inventory, options, attempt)))
+            }
+            _ => error,
+        })
+    }
+
+    /// Allocates the weights and reads them.
+    pub fn load(self) -> Result<Model> {
+        Model::load(self)
+    }
+
+    /// The devices that are used, best first, with their layers and bytes.
+    pub fn devices(&self) -> &[DeviceUse] {
+        &self.fit.uses
+    }
+
+    /// The nodes that do not run where their layer is, each with the backend's reason.
+    pub fn fallbacks(&self) -> &[Fallback] {
+        &self.fit.fallbacks
+    }
+
+    /// Sentences to show the user: whatever runs on a lesser device than they might expect, and why.
+    pub fn notices(&self) -> &[String] {
+        &self.fit.notices
+    }
+
+    /// The most tokens that a context holds.
+    pub fn context_len(&self) -> usize {
+        self.inventory.context_len
+    }
+
+    /// The most tokens in one run of the graph.
+    pub fn batch_len(&self) -> usize {
+        self.inventory.batch_len
+    }
+
+    /// The bytes of weights that every token must read: all but an embedding table that is only looked up.
+    pub fn weight_bytes_per_token(&self) -> u64 {
+        let weights = &self.inventory.items[..self.inventory.weight_count()];
+        weights.iter().filter(|item| item.unit > 0).map(|item| item.layout.size() as u64).sum()
+    }
+
+    /// The runs and copies for a batch of `tokens` at the start of a context.
+    pub fn route(&self, tokens: usize) -> Result<Route> {
+        let (plan, ports, _) = self.plan()?;
+        let visible_len = tokens.min(self.batch_len()).next_multiple_of(CACHE_STEP);
+        plan.route(&[(ports.batch_len, tokens), (ports.visible_len, visible_len), (ports.logit_rows, 1)])
+    }
+
+    /// Refuses a prompt that no context of this placement could hold.
+    pub fn check_prompt_len(&self, tokens: usize) -> Result<()> {
+        match self.context_len() {
+            len if tokens > len => Err(invalid_input(format!(
+                "the prompt has {tokens} tokens, but the context holds {len}; shorten it or raise the context size (-c)"
+            ))),
+            _ => Ok(()),
+        }
+    }
+
+    pub(crate) fn inventory(&self) -> &Inventory {
+        &self.inventory
+    }
+
+    pub(crate) fn options(&self) -> &ModelOptions {
+        &self.options
+    }
+
+    pub(crate) fn plan(&self) -> Result<(Plan, Ports, Value)> {
+        self.fit.arrangement.plan(&self.inventory)
+    }
+
+    /// Allocates these items of the inventory, each device's together.
+    pub(crate) fn allocate(&self, items: Range<usize>) -> Result<Vec<Tensor>> {
+        let Arrangement { homes, devices, .. } = &self.fit.arrangement;
+        let mut tensors = Vec::new();
+        for device in devices {
+            let own: Vec<usize> = items.clone().filter(|&item| homes[item] == *device).collect();
+            let layouts: Vec<_> = own.iter().map(|&item| self.inventory.items[item].layout).collect();
+            tensors.extend(own.into_iter().zip(device.buffer_type().tensors(&layouts)?));
+        }
+        tensors.sort_by_key(|&(item, _)| item);
+        Ok(tensors.into_iter().map(|(_, tensor)| tensor).collect())
+    }
+}
+
+/// What would fit, found by trying.
+fn remedy(
+    inventory: &Inventory,
+    options: &ModelOptions,
+    attempt: impl Fn(&ModelOptions) -> Result<Placement>,
+) -> String {
+    let mut remedies = Vec::new();
+    if options.gpu_layers.is_some() || options.strict {
+        let free_choice = attempt(&ModelOptions { gpu_layers: None, strict: false, ..options.clone() });
+        let most = free_choice.map_or(0, |placement| placement.fit.offloaded_layers + 1);
+        let layers = (0..most).rev().find(|&layers| attempt(&options.clone().gpu_layers(layers)).is_ok());
+        remedies.extend(layers.map(|layers| format!("{layers} layers on GPUs (-ngl {layers})")));
+    }
+    let mut shorter =
+        std::iter::successors(Some(inventory.context_len / 2), |len| Some(len / 2).filter(|&len| len >= 64));
+    let len = shorter.find(|&len| len > 0 && attempt(&options.clone().context_len(len)).is_ok());
+    remedies.extend(len.map(|len| format!("a context of {len} tokens (-c {len})")));
+    if remedies.is_empty() {
+        return "no context size would fit, so use a smaller model or quantization, or allow more memory".to_owned();
+    }
+    format!("what would fit: {}", remedies.join(", or "))
+}

@@ -1,0 +1,105 @@
+//! Rotary position embedding. Every way of scaling it comes down to a divisor per frequency and one magnitude.
+
+use std::f64::consts::TAU;
+
+use axletree_core::Result;
+
+use crate::errors::invalid_model;
+
+#[derive(Clone, Debug)]
+pub(crate) struct Rope {
+    /// Whether neighbouring values of a head rotate together, rather than those half a head apart.
+    pub(crate) interleaved: bool,
+    pub(crate) dimensions: usize,
+    pub(crate) base: f32,
+    pub(crate) scaling: Scaling,
+    /// Multiplies the rotated values.
+    pub(crate) magnitude: f32,
+    /// Further divisors, one per frequency, as GGUF files store Llama 3's scaling.
+    pub(crate) stored_divisors: Option<Vec<f32>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Scaling {
+    None,
+    Linear { factor: f32 },
+    Llama3 { factor: f32, low_turns: f32, high_turns: f32, original_len: usize },
+    Yarn { factor: f32, fast_turns: f32, slow_turns: f32, original_len: usize, truncate: bool },
+}
+
+pub(crate) const DEFAULT_BASE: f32 = 10_000.0;
+pub(crate) const YARN_FAST_TURNS: f32 = 32.0;
+pub(crate) const YARN_SLOW_TURNS: f32 = 1.0;
+
+/// The magnitude with which YaRN makes up for stretching the context by `factor`.
+pub(crate) fn yarn_magnitude(factor: f32, strength: f32) -> f32 {
+    1.0 + 0.1 * strength * factor.max(1.0).ln()
+}
+
+impl Rope {
+    pub(crate) fn plain(interleaved: bool, dimensions: usize, base: f32) -> Self {
+        Rope { interleaved, dimensions, base, scaling: Scaling::None, magnitude: 1.0, stored_divisors: None }
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        let positive = |value: f32| value.is_finite() && value > 0.0;
+        let fits = self.stored_divisors.as_ref().is_none_or(|stored| stored.len() == self.dimensions / 2);
+        let is_sound = self.dimensions.is_multiple_of(2)
+            && positive(self.base)
+            && positive(self.magnitude)
+            && fits
+            && self.divisors().into_iter().flatten().all(positive);
+        if is_sound { Ok(()) } else { Err(invalid_model(format!("the rope settings are not usable: {self:?}"))) }
+    }
+
+    /// What each frequency is divided by, if any is.
+    pub(crate) fn divisors(&self) -> Option<Vec<f32>> {
+        if self.scaling == Scaling::None {
+            return self.stored_divisors.clone();
+        }
+        let stored = |pair: usize| self.stored_divisors.as_ref().map_or(1.0, |stored| stored[pair]);
+        Some((0..self.dimensions / 2).map(|pair| self.divisor(pair as f64) as f32 * stored(pair)).collect())
+    }
+
+    fn divisor(&self, pair: f64) -> f64 {
+        let (dimensions, base) = (self.dimensions as f64, f64::from(self.base));
+        // `kept` is the share of the original frequency in its blend with the stretched one.
+        let blend = |factor: f32, kept: f64| 1.0 / (kept + (1.0 - kept) / f64::from(factor));
+        match self.scaling {
+            Scaling::None => 1.0,
+            Scaling::Linear { factor } => factor.into(),
+            Scaling::Llama3 { factor, low_turns, high_turns, original_len } => {
+                let turns = original_len as f64 * base.powf(-2.0 * pair / dimensions) / TAU;
+                blend(factor, ((turns - f64::from(low_turns)) / f64::from(high_turns - low_turns)).clamp(0.0, 1.0))
+            }
+            Scaling::Yarn { factor, fast_turns, slow_turns, original_len, truncate } => {
+                let pair_with =
+                    |turns: f32| dimensions / 2.0 * (original_len as f64 / (f64::from(turns) * TAU)).log(base);
+                let (first, last) = (pair_with(fast_turns), pair_with(slow_turns));
+                let (first, last) = if truncate { (first.floor(), last.ceil()) } else { (first, last) };
+                let (first, last) = (first.max(0.0), last.min(dimensions - 1.0));
+                blend(factor, 1.0 - ((pair - first) / (last - first).max(0.001)).clamp(0.0, 1.0))
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn llama3_keeps_fast_frequencies_and_stretches_slow_ones() {
+        let scaling = Scaling::Llama3 { factor: 32.0, low_turns: 1.0, high_turns: 4.0, original_len: 8192 };
+        let divisors = Rope { scaling, ..Rope::plain(false, 64, 500_000.0) }.divisors().unwrap();
+        assert!(divisors[..15].iter().all(|&divisor| divisor == 1.0));
+        assert!(divisors[14..19].is_sorted_by(|a, b| a < b));
+        assert!(divisors[18..].iter().all(|&divisor| divisor == 32.0));
+    }
+
+    #[test]
+    fn a_factor_of_zero_is_refused() {
+        let rope = Rope { scaling: Scaling::Linear { factor: 0.0 }, ..Rope::plain(true, 8, DEFAULT_BASE) };
+        assert!(rope.check().is_err());
+    }
+}

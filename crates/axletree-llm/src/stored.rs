@@ -1,0 +1,100 @@
+//! A tensor that has not been loaded yet.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use axletree_core::{Cancel, Error, Result, Tensor};
+use axletree_quant::{DType, decode, encode, fill_random};
+
+use crate::errors::invalid_model;
+use crate::files::MappedFile;
+
+/// Backends repack rows in groups, and every group size divides this.
+const ROW_GROUP: usize = 64;
+/// Small enough to keep resident memory low, and large enough to make each write's overhead vanish.
+const CHUNK_BYTES: usize = 2 << 20;
+
+/// By GGUF name.
+pub(crate) type StoredTensors = BTreeMap<String, StoredTensor>;
+
+#[derive(Clone, Debug)]
+pub(crate) struct StoredTensor {
+    pub(crate) dtype: DType,
+    /// Outermost first.
+    pub(crate) shape: Vec<usize>,
+    origin: Origin,
+}
+
+#[derive(Clone, Debug)]
+enum Origin {
+    File { file: Arc<MappedFile>, start: usize },
+    Random { seed: u64, magnitude: f32 },
+}
+
+impl StoredTensor {
+    /// Whoever opens the file checks that it is long enough.
+    pub(crate) fn in_file(dtype: DType, shape: Vec<usize>, file: &Arc<MappedFile>, start: usize) -> Self {
+        StoredTensor { dtype, shape, origin: Origin::File { file: file.clone(), start } }
+    }
+
+    pub(crate) fn random(dtype: DType, shape: Vec<usize>, seed: u64, magnitude: f32) -> Self {
+        StoredTensor { dtype, shape, origin: Origin::Random { seed, magnitude } }
+    }
+
+    /// The values of a vector that is part of the configuration.
+    pub(crate) fn small_vector(&self) -> Result<Vec<f32>> {
+        let (&[len @ ..=4096], Origin::File { file, start }) = (self.shape.as_slice(), &self.origin) else {
+            return Err(invalid_model(format!("a short vector was expected, not the shape {:?}", self.shape)));
+        };
+        let mut values = vec![0.0; len];
+        decode(self.dtype, &file.bytes()[*start..][..self.row_bytes()], &mut values).map_err(invalid_model)?;
+        Ok(values)
+    }
+
+    fn row_bytes(&self) -> usize {
+        self.shape.last().map_or(0, |columns| columns / self.dtype.block_len() * self.dtype.block_bytes())
+    }
+
+    /// Writes the values to `target`, which has this shape and perhaps another type.
+    pub(crate) fn load_into(&self, target: &Tensor, cancel: &Cancel) -> Result<()> {
+        let (rows, row_bytes) = (target.layout().rows(), self.row_bytes());
+        let chunk_rows = (CHUNK_BYTES / row_bytes).next_multiple_of(ROW_GROUP).max(ROW_GROUP).min(rows);
+        let mut random = Vec::new();
+        if let Origin::Random { seed, magnitude } = self.origin {
+            random.resize(chunk_rows * row_bytes, 0);
+            fill_random(self.dtype, seed, magnitude, &mut random).map_err(invalid_model)?;
+        }
+        let mut converted = Vec::new();
+        for row in (0..rows).step_by(chunk_rows) {
+            if cancel.is_cancelled() {
+                return Err(Error::cancelled());
+            }
+            let (offset, len) = (row * row_bytes, chunk_rows.min(rows - row) * row_bytes);
+            let mut bytes = match &self.origin {
+                Origin::File { file, start } => &file.bytes()[start + offset..][..len],
+                Origin::Random { .. } => &random[..len],
+            };
+            if target.layout().dtype() != self.dtype {
+                self.convert(bytes, target, &mut converted)?;
+                bytes = &converted;
+            }
+            target.write_at(row * target.layout().row_bytes(), bytes)?;
+            if let Origin::File { file, start } = &self.origin {
+                file.release(start + offset..start + offset + len);
+            }
+        }
+        Ok(())
+    }
+
+    fn convert(&self, rows: &[u8], target: &Tensor, converted: &mut Vec<u8>) -> Result<()> {
+        let layout = target.layout();
+        let rows = rows.chunks_exact(self.row_bytes());
+        converted.resize(rows.len() * layout.row_bytes(), 0);
+        let mut values = vec![0.0; layout.shape()[0]];
+        rows.zip(converted.chunks_exact_mut(layout.row_bytes()))
+            .try_for_each(|(from, to)| {
+                decode(self.dtype, from, &mut values).and_then(|()| encode(layout.dtype(), &values, to))
+            })
+            .map_err(invalid_model)
+    }
+}

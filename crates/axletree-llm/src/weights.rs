@@ -1,0 +1,111 @@
+//! The tensors that a configuration calls for, matched with those that a file holds.
+
+use axletree_core::{Layout, Result};
+use axletree_quant::DType;
+
+use crate::config::{Architecture, Config};
+use crate::errors::{invalid_model, unsupported};
+use crate::stored::{StoredTensor, StoredTensors};
+
+pub(crate) const EMBEDDINGS: &str = "token_embd.weight";
+pub(crate) const OUTPUT: &str = "output.weight";
+
+/// A tensor that a model may have.
+pub(crate) struct Slot {
+    pub(crate) name: String,
+    /// Outermost first.
+    pub(crate) shape: Vec<usize>,
+    pub(crate) is_required: bool,
+    /// The layer, or the number of layers for what comes before and after them.
+    pub(crate) stage: usize,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Weight {
+    pub(crate) name: String,
+    pub(crate) stage: usize,
+    pub(crate) stored: StoredTensor,
+}
+
+impl Weight {
+    /// Its layout once loaded. Vectors become F32, and float matrices are quantized if their rows allow it.
+    pub(crate) fn layout(&self, quantize: Option<DType>) -> Result<Layout> {
+        let StoredTensor { dtype, shape, .. } = &self.stored;
+        match shape[..] {
+            [rows, columns] => {
+                let quantized = quantize.filter(|target| dtype.is_float() && target.row_bytes(columns).is_some());
+                Layout::weights(quantized.unwrap_or(*dtype), &[columns, rows])
+            }
+            _ => Layout::new(DType::F32, shape),
+        }
+        .map_err(|error| error.context(&self.name))
+    }
+}
+
+pub(crate) fn slots(config: &Config) -> Vec<Slot> {
+    let &Config { width, feed_forward_width, head_len, vocabulary_len, layers, .. } = config;
+    let (queries, keys) = (config.heads * head_len, config.kv_heads * head_len);
+    let mut slots = Vec::new();
+    for layer in 0..layers {
+        let mut add = |name: &str, suffix: &str, shape: &[usize], is_required| {
+            let name = format!("blk.{layer}.{name}.{suffix}");
+            slots.push(Slot { name, shape: shape.to_vec(), is_required, stage: layer });
+        };
+        add("attn_norm", "weight", &[width], true);
+        add("ffn_norm", "weight", &[width], true);
+        if config.architecture == Architecture::Qwen3 {
+            add("attn_q_norm", "weight", &[head_len], true);
+            add("attn_k_norm", "weight", &[head_len], true);
+        }
+        for (name, rows, columns) in [
+            ("attn_q", queries, width),
+            ("attn_k", keys, width),
+            ("attn_v", keys, width),
+            ("attn_output", width, queries),
+            ("ffn_gate", feed_forward_width, width),
+            ("ffn_up", feed_forward_width, width),
+            ("ffn_down", width, feed_forward_width),
+        ] {
+            add(name, "weight", &[rows, columns], true);
+            add(name, "bias", &[rows], false);
+        }
+    }
+    let outer = |name: &str, shape: &[usize], is_required| Slot {
+        name: name.to_owned(),
+        shape: shape.to_vec(),
+        is_required,
+        stage: layers,
+    };
+    slots.extend([
+        outer(EMBEDDINGS, &[vocabulary_len, width], true),
+        outer("output_norm.weight", &[width], true),
+        outer(OUTPUT, &[vocabulary_len, width], false),
+        outer("output.bias", &[vocabulary_len], false),
+    ]);
+    slots
+}
+
+/// Checks that `tensors` are exactly what the configuration calls for.
+pub(crate) fn match_slots(config: &Config, mut tensors: StoredTensors) -> Result<Vec<Weight>> {
+    let mut weights = Vec::new();
+    for Slot { name, shape, is_required, stage } in slots(config) {
+        match tensors.remove(&name) {
+            Some(stored) if stored.shape != shape => {
+                let found = stored.shape;
+                return Err(invalid_model(format!("tensor {name} has the shape {found:?}, but must have {shape:?}")));
+            }
+            Some(stored) if stored.dtype.is_integer() => {
+                return Err(invalid_model(format!("tensor {name} cannot have the type {}", stored.dtype)));
+            }
+            Some(stored) => weights.push(Weight { name, stage, stored }),
+            None if is_required => return Err(invalid_model(format!("the tensor {name} is missing"))),
+            None => {}
+        }
+    }
+    match tensors.keys().next() {
+        Some(name) => {
+            Err(unsupported(format!("the tensor {name} is no part of a {} model", config.architecture.name())))
+        }
+        None => Ok(weights),
+    }
+}

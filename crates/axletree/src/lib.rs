@@ -1,0 +1,53 @@
+//! Runs tensor graphs and language models on whatever hardware a machine has.
+//!
+//! A matrix product on the best device:
+//!
+//! ```
+#![doc = include_str!("../examples/matmul.rs")]
+//! ```
+//!
+//! Language models are in the `llm` module, and the traits for a new backend in [`backend`].
+
+#![forbid(unsafe_code)]
+
+use std::sync::LazyLock;
+
+pub use axletree_core::*;
+
+/// Converting between F32 values and the block formats of [`DType`].
+pub mod quant {
+    pub use axletree_quant::{Error, can_decode, can_encode, decode, encode};
+}
+
+/// Language models of the Llama family.
+///
+/// ```no_run
+#[cfg_attr(feature = "hub", doc = include_str!("../examples/generate.rs"))]
+/// ```
+#[cfg(feature = "llm")]
+pub mod llm {
+    pub use axletree_llm::*;
+
+    /// Loads a model onto the best devices of the default [`registry`](crate::registry).
+    ///
+    /// `name` is a GGUF file, a checkpoint folder or, with the `hub` feature, a name on the Hugging Face hub.
+    /// Show your users the [notices](Placement::notices) of its placement.
+    pub fn load(name: &str, options: &ModelOptions) -> crate::Result<Model> {
+        #[cfg(feature = "hub")]
+        let file = Hub::default().open(name)?;
+        #[cfg(not(feature = "hub"))]
+        let file = ModelFile::open(name)?;
+        Placement::new(crate::registry(), &file, options)?.load()
+    }
+}
+
+/// The default registry, which is built on first use. Its backends look for devices only when asked.
+pub fn registry() -> &'static Registry {
+    static REGISTRY: LazyLock<Registry> = LazyLock::new(new_registry);
+    &REGISTRY
+}
+
+/// A new registry with every built-in backend, to which you can add your own.
+pub fn new_registry() -> Registry {
+    Registry::new()
+}
