@@ -216,7 +216,7 @@ impl Op {
     }
 
     /// Whether the result may lie exactly on this input. No other overlap is ever allowed.
-    pub(crate) fn may_overwrite(&self, input: usize) -> bool {
+    pub fn may_overwrite(&self, input: usize) -> bool {
         match self {
             Op::Copy | Op::Binary(_) | Op::Unary(_) | Op::Glu(_) => true,
             Op::RmsNorm { .. } | Op::LayerNorm { .. } | Op::AddId | Op::Rope(_) | Op::SoftMax { .. } => input == 0,

@@ -1,0 +1,75 @@
+//! `struct ggml_cgraph`.
+
+use std::ffi::c_int;
+
+use super::{Host, Tensor, Word};
+
+/// A graph, or a slice of one, that the host owns. From 0.10 on a 64-bit identifier follows these fields.
+#[repr(C)]
+pub(super) struct Header {
+    /// 0 in a slice.
+    capacity: c_int,
+    node_count: c_int,
+    leaf_count: c_int,
+    pub(super) nodes: *const *const Tensor,
+    gradients: [Word; 2],
+    leaves: Word,
+    use_counts: *const i32,
+    table_size: usize,
+    table_used: *const u32,
+    table_keys: *const *const Tensor,
+    order: c_int,
+}
+
+const _: () = assert!(size_of::<Header>() == 88);
+
+/// A graph that the host has asked for.
+pub(crate) struct Graph<'a> {
+    header: &'a Header,
+    identifier: u64,
+}
+
+impl<'a> Graph<'a> {
+    /// # Safety
+    /// `pointer` is one of `host`'s graphs, which stays as it is for `'a`.
+    pub(crate) unsafe fn new(host: &Host, pointer: Word) -> Graph<'a> {
+        let pointer = pointer.cast::<Header>();
+        // SAFETY: the caller vouches for the graph, and the host's header has been measured.
+        unsafe {
+            let identified = host.geometry.graph_has_identifier && (*pointer).capacity == 0;
+            Graph { header: &*pointer, identifier: if identified { pointer.add(1).cast::<u64>().read() } else { 0 } }
+        }
+    }
+
+    /// A number that the scheduler renews whenever anything in this slice may have changed.
+    pub(crate) fn identifier(&self) -> Option<u64> {
+        Some(self.identifier).filter(|&identifier| identifier != 0)
+    }
+
+    pub(crate) fn nodes(&self) -> &'a [&'a Tensor] {
+        match usize::try_from(self.header.node_count) {
+            // SAFETY: the graph holds that many pointers to live tensors.
+            Ok(count @ 1..) => unsafe { std::slice::from_raw_parts(self.header.nodes.cast(), count) },
+            _ => &[],
+        }
+    }
+
+    /// How often the whole graph, of which this may be a slice, has the tensor as a source. 0 if that is not known.
+    pub(crate) fn uses(&self, tensor: &Tensor) -> usize {
+        let Header { use_counts, table_size, table_used, table_keys, .. } = *self.header;
+        if table_size == 0 || use_counts.is_null() {
+            return 0;
+        }
+        // The counts lie beside an open-addressed table of tensors. Should its hash ever change, the search ends at
+        // a free slot, which costs fusion but not correctness.
+        let first = (tensor.address() >> 4) % table_size;
+        // SAFETY: the three arrays have a bit or an entry for each slot, and a used slot's key and count are set.
+        unsafe {
+            (first..table_size)
+                .chain(0..first)
+                .take_while(|slot| table_used.add(slot / 32).read() >> (slot % 32) & 1 == 1)
+                .find(|&slot| std::ptr::eq(table_keys.add(slot).read(), tensor))
+                .map_or(0, |slot| usize::try_from(use_counts.add(slot).read()).unwrap_or(0))
+        }
+    }
+}

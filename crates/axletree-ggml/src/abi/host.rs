@@ -1,0 +1,161 @@
+//! One copy of ggml in this process.
+
+use std::ffi::{CStr, c_char, c_int};
+use std::fmt::Display;
+use std::sync::OnceLock;
+
+use axletree_core::{DType, Error, ErrorKind, Result};
+
+use super::measure::Geometry;
+use super::{BufferFields, BufferTable, Library, Tensor, Word};
+
+/// `enum ggml_log_level`
+#[derive(Clone, Copy)]
+pub(crate) enum Level {
+    Info = 2,
+    Warning = 3,
+    Error = 4,
+}
+
+/// A ggml whose layout is known.
+pub(crate) struct Host {
+    pub(crate) geometry: Geometry,
+    version: String,
+    /// Filled as ids are seen, because the host's tables have no bounds checks.
+    dtypes: [OnceLock<Option<DType>>; 64],
+    describe_op: unsafe extern "C" fn(&Tensor) -> *const c_char,
+    type_name: unsafe extern "C" fn(u32) -> *const c_char,
+    block_len: unsafe extern "C" fn(u32) -> i64,
+    block_bytes: unsafe extern "C" fn(u32) -> usize,
+    tensor_bytes: unsafe extern "C" fn(&Tensor) -> usize,
+    log: unsafe extern "C" fn(c_int, *const c_char, ...),
+    synchronize_event: unsafe extern "C" fn(Word),
+    /// Takes a table by value, so its type depends on the geometry.
+    new_buffer: unsafe extern "C" fn(),
+    _library: Library,
+}
+
+impl Host {
+    /// # Safety
+    /// Whatever the library exports under ggml's names is ggml's.
+    pub(crate) unsafe fn new(library: Library) -> Result<Host> {
+        // SAFETY: these are ggml's declarations, and the host keeps the library.
+        unsafe {
+            let version = library.function::<unsafe extern "C" fn() -> *const c_char>("ggml_version");
+            let version = version.map_or("of an unknown version", |version| text(version())).to_owned();
+            let unknown = |error: Error| error.context(format_args!("ggml {version} is not one that Axletree knows"));
+            Ok(Host {
+                geometry: Geometry::measure(&library).map_err(unknown)?,
+                dtypes: std::array::from_fn(|_| OnceLock::new()),
+                describe_op: library.function("ggml_op_desc").map_err(unknown)?,
+                type_name: library.function("ggml_type_name").map_err(unknown)?,
+                block_len: library.function("ggml_blck_size").map_err(unknown)?,
+                block_bytes: library.function("ggml_type_size").map_err(unknown)?,
+                tensor_bytes: library.function("ggml_nbytes").map_err(unknown)?,
+                log: library.function("ggml_log_internal").map_err(unknown)?,
+                synchronize_event: library.function("ggml_backend_event_synchronize").map_err(unknown)?,
+                new_buffer: library.function("ggml_backend_buffer_init").map_err(unknown)?,
+                version,
+                _library: library,
+            })
+        }
+    }
+
+    pub(crate) fn version(&self) -> &str {
+        &self.version
+    }
+
+    pub(crate) fn is_same_as(&self, other: &Host) -> bool {
+        std::ptr::fn_addr_eq(self.new_buffer, other.new_buffer)
+    }
+
+    /// Such as `MUL_MAT`; for unary ops and gates, the kind, such as `SILU` or `SWIGLU`.
+    pub(crate) fn op_name(&self, tensor: &Tensor) -> &str {
+        // SAFETY: the tensor is the host's, and names are constants.
+        unsafe { text((self.describe_op)(tensor)) }
+    }
+
+    /// Whether the tensor's op has to run.
+    pub(crate) fn is_selected(&self, tensor: &Tensor) -> bool {
+        !self.geometry.selects_nodes || tensor.flags & Tensor::COMPUTE != 0
+    }
+
+    pub(crate) fn type_name(&self, tensor: &Tensor) -> &str {
+        // SAFETY: the id is that of one of the host's tensors, and names are constants.
+        unsafe { text((self.type_name)(tensor.type_id)) }
+    }
+
+    /// Our type with the name and block size of the tensor's.
+    pub(crate) fn dtype(&self, tensor: &Tensor) -> Result<DType> {
+        let id = tensor.type_id;
+        let find = || {
+            // SAFETY: the id is that of one of the host's tensors.
+            let block = unsafe { ((self.block_len)(id) as usize, (self.block_bytes)(id)) };
+            DType::from_name(self.type_name(tensor)).filter(|dtype| (dtype.block_len(), dtype.block_bytes()) == block)
+        };
+        self.dtypes.get(id as usize).map_or_else(find, |known| *known.get_or_init(find)).ok_or_else(|| {
+            Error::new(ErrorKind::Unsupported, format_args!("the type {} is not known", self.type_name(tensor)))
+        })
+    }
+
+    /// The bytes from the tensor's first value to the end of its last, whatever its type.
+    pub(crate) fn size_of(&self, tensor: &Tensor) -> usize {
+        // SAFETY: the tensor is the host's.
+        unsafe { (self.tensor_bytes)(tensor) }
+    }
+
+    /// Writes a line to wherever the host's log goes.
+    pub(crate) fn log(&self, level: Level, message: impl Display) {
+        let line = format!("axletree: {message}\n\0");
+        // SAFETY: the format takes one string, and both are terminated.
+        unsafe { (self.log)(level as c_int, c"%s".as_ptr(), line.as_ptr()) }
+    }
+
+    /// # Safety
+    /// `event` is one of the host's events.
+    pub(crate) unsafe fn synchronize_event(&self, event: Word) {
+        // SAFETY: the caller vouches for it.
+        unsafe { (self.synchronize_event)(event) }
+    }
+
+    /// Makes a buffer object. The host has to, since it frees them with C++'s `delete`.
+    pub(crate) fn new_buffer(&self, buffer_type: Word, table: &BufferTable, context: Word, size: usize) -> Word {
+        #[repr(C)]
+        struct Table<const SLOTS: usize>([Word; SLOTS]);
+        type New<const SLOTS: usize> = unsafe extern "C" fn(Word, Table<SLOTS>, Word, usize) -> Word;
+        let words = table.words(&self.geometry);
+        macro_rules! with_slots {
+            ($slots:literal) => {{
+                // SAFETY: this is the function's type for the measured table, and it only stores its arguments.
+                let new = unsafe { std::mem::transmute::<unsafe extern "C" fn(), New<$slots>>(self.new_buffer) };
+                // SAFETY: as above.
+                unsafe { new(buffer_type, Table(std::array::from_fn(|slot| words.get(slot))), context, size) }
+            }};
+        }
+        match self.geometry.buffer_slots {
+            9 => with_slots!(9),
+            11 => with_slots!(11),
+            _ => with_slots!(14),
+        }
+    }
+
+    /// # Safety
+    /// `buffer` is null, or one of the host's buffers that lives for `'a`.
+    pub(crate) unsafe fn buffer_fields<'a>(&self, buffer: Word) -> Option<&'a BufferFields> {
+        // SAFETY: the fields follow the measured table.
+        (!buffer.is_null()).then(|| unsafe { &*buffer.cast::<Word>().add(self.geometry.buffer_slots).cast() })
+    }
+
+    /// The buffer that holds the tensor, once it has one.
+    pub(crate) fn buffer_of<'a>(&self, tensor: &'a Tensor) -> Option<&'a BufferFields> {
+        // SAFETY: a tensor's buffer outlives its use.
+        unsafe { self.buffer_fields(tensor.root().buffer) }
+    }
+}
+
+/// # Safety
+/// `pointer` is null, or a C string that lives for `'a`.
+unsafe fn text<'a>(pointer: *const c_char) -> &'a str {
+    // SAFETY: the caller vouches for it.
+    (!pointer.is_null()).then(|| unsafe { CStr::from_ptr(pointer) }).and_then(|text| text.to_str().ok()).unwrap_or("?")
+}

@@ -1,0 +1,94 @@
+//! `ggml_backend_buffer_type_i`.
+//!
+//! A device's memory is offered twice. Caches, activations and vectors go in the plain type, which on the CPU the
+//! stock backend can use too, so an op that we decline still runs. Matrices go in an opaque type that repacks them.
+
+use std::ffi::{CString, c_char};
+use std::ptr::null;
+
+use axletree_core::{BufferType, Error, ErrorKind, Layout, Result};
+
+use super::{Object, buffer, c_string, caught, device, host, logged};
+use crate::abi::{BufferTypeTable, Tensor, Word};
+
+pub(super) type Exported = Object<State>;
+
+pub(super) struct State {
+    pub(super) device: &'static device::Exported,
+    pub(super) memory: BufferType,
+    pub(super) role: Role,
+    name: CString,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Role {
+    Plain,
+    Weights,
+    /// Host memory for staging, in which the device does not compute.
+    Pinned,
+}
+
+impl Role {
+    /// The layout of the tensor that owns `tensor`'s memory, at offset 0, if memory in this role repacks it.
+    pub(super) fn weights(self, tensor: &Tensor) -> Option<Layout> {
+        let root = (self == Role::Weights).then(|| tensor.root())?;
+        let plain = root.layout(host().dtype(root).ok()?, 0).ok().filter(Layout::is_contiguous)?;
+        Layout::weights(plain.dtype(), &plain.shape()).ok()
+    }
+
+    /// The layout of an operand that starts at `offset` in memory of this role.
+    pub(super) fn layout(self, tensor: &Tensor, offset: usize) -> Result<Layout> {
+        let plain = tensor.layout(host().dtype(tensor)?, offset)?;
+        let Some(weights) = self.weights(tensor) else { return Ok(plain) };
+        if tensor.view_offset == 0 && plain.is_contiguous() && plain.shape() == weights.shape() {
+            return weights.at(offset);
+        }
+        let message = format_args!("it takes a view of the repacked matrix {}", tensor.root().name());
+        Err(Error::new(ErrorKind::Unsupported, message))
+    }
+}
+
+pub(super) fn export(device: &'static device::Exported, memory: &BufferType, role: Role) -> &'static Exported {
+    let table = BufferTypeTable {
+        name: name as Word,
+        allocate: allocate as Word,
+        alignment: alignment as Word,
+        max_size: max_size as Word,
+        tensor_size: tensor_size as Word,
+        is_host: is_host as Word,
+        device: device.as_word(),
+    };
+    let suffix = match role {
+        Role::Plain => "",
+        Role::Weights => "_Repack",
+        Role::Pinned => "_Host",
+    };
+    let state = State { device, memory: memory.clone(), role, name: c_string(&format!("{}{suffix}", device.name())) };
+    Box::leak(Object::new(table.words(&host().geometry), state))
+}
+
+extern "C" fn name(buffer_type: &Exported) -> *const c_char {
+    buffer_type.name.as_ptr()
+}
+
+extern "C" fn allocate(buffer_type: &'static Exported, size: usize) -> Word {
+    logged(|| buffer::allocate(buffer_type, size)).unwrap_or(null())
+}
+
+pub(super) extern "C" fn alignment(buffer_type: &Exported) -> usize {
+    buffer_type.memory.info().alignment
+}
+
+extern "C" fn max_size(buffer_type: &Exported) -> usize {
+    buffer_type.memory.info().max_size
+}
+
+extern "C" fn tensor_size(buffer_type: &Exported, tensor: &Tensor) -> usize {
+    let weights = || buffer_type.role.weights(tensor).filter(|_| !tensor.is_view());
+    let padded = caught(|| Ok(weights().map(|weights| buffer_type.memory.padded_size(&weights))));
+    padded.ok().flatten().unwrap_or_else(|| host().size_of(tensor))
+}
+
+pub(super) extern "C" fn is_host(buffer_type: &Exported) -> bool {
+    buffer_type.role != Role::Weights && buffer_type.memory.info().is_host
+}

@@ -1,0 +1,206 @@
+//! `ggml_backend_device_i`: what a device is, and which nodes it takes.
+
+use std::collections::HashSet;
+use std::ffi::{CString, c_char, c_int};
+use std::ptr::null;
+use std::sync::{Mutex, OnceLock};
+
+use axletree_core::{Device, DeviceKind, Error, ErrorKind, Operand, Result, Support};
+
+use super::buffer_type::{self, Role};
+use super::cache::Caches;
+use super::{Object, c_string, caught, event, host, lock, logged, stream};
+use crate::abi::{DeviceProperties, DeviceTable, Level, Tensor, Word, device_type};
+use crate::ops;
+
+pub(super) const CPU_NAME: &str = "Axletree";
+
+pub(super) type Exported = Object<State>;
+
+pub(super) struct State {
+    pub(super) device: Device,
+    pub(super) c_name: CString,
+    description: CString,
+    physical_id: Option<CString>,
+    buffer_types: OnceLock<BufferTypes>,
+    pub(super) caches: Caches,
+    /// The kinds of node whose refusal has been logged.
+    reported: Mutex<HashSet<String>>,
+}
+
+struct BufferTypes {
+    plain: &'static buffer_type::Exported,
+    /// The repacking type, in the null-terminated list that the host asks for.
+    extra: [Option<&'static buffer_type::Exported>; 2],
+    pinned: Option<&'static buffer_type::Exported>,
+}
+
+pub(super) fn export(registry: Word, device: Device) -> &'static Exported {
+    let table = DeviceTable {
+        name: name as Word,
+        description: description as Word,
+        memory: memory as Word,
+        device_type: device_type as Word,
+        properties: properties as Word,
+        open: stream::open as Word,
+        buffer_type: plain_buffer_type as Word,
+        pinned_buffer_type: pinned_buffer_type as Word,
+        supports_op: supports_op as Word,
+        supports_buffer_type: supports_buffer_type as Word,
+        offloads_op: offloads_op as Word,
+        new_event: event::new as Word,
+        free_event: event::free as Word,
+        synchronize_event: event::synchronize as Word,
+        registry,
+    };
+    let info = device.info();
+    let name = if info.name == "CPU" { CPU_NAME.into() } else { format!("{CPU_NAME}-{}", info.name) };
+    let state = State {
+        c_name: c_string(&name),
+        description: c_string(&info.description),
+        physical_id: info.physical_id.as_ref().filter(|id| !id.is_empty()).map(|id| c_string(&id.to_lowercase())),
+        buffer_types: OnceLock::new(),
+        caches: Caches::default(),
+        reported: Mutex::default(),
+        device,
+    };
+    Box::leak(Object::new(table.words(), state))
+}
+
+impl Exported {
+    pub(super) fn name(&self) -> &str {
+        self.c_name.to_str().unwrap_or(CPU_NAME)
+    }
+
+    fn buffer_types(&'static self) -> &'static BufferTypes {
+        self.buffer_types.get_or_init(|| {
+            let own = |role| buffer_type::export(self, self.device.buffer_type(), role);
+            BufferTypes {
+                plain: own(Role::Plain),
+                extra: [Some(own(Role::Weights)), None],
+                pinned: self.device.pinned_buffer_type().map(|pinned| buffer_type::export(self, pinned, Role::Pinned)),
+            }
+        })
+    }
+
+    /// Our buffer type at this address, if this device computes in it.
+    pub(super) fn own_buffer_type(&'static self, address: Word) -> Option<&'static buffer_type::Exported> {
+        let BufferTypes { plain, extra: [weights, _], .. } = *self.buffer_types();
+        [Some(plain), weights].into_iter().flatten().find(|own| own.as_word() == address)
+    }
+
+    /// Tensors elsewhere will be copied to plain memory before they are used.
+    fn role_of(&'static self, tensor: &Tensor) -> Option<Role> {
+        Some(self.own_buffer_type(host().buffer_of(tensor)?.buffer_type)?.role)
+    }
+
+    /// The device's answer about a node, were its tensors in memory of the given roles.
+    fn support(&self, tensor: &Tensor, role_of: impl Fn(&Tensor) -> Option<Role>) -> Result<Support> {
+        let place = |tensor: &Tensor| {
+            let layout = role_of(tensor).unwrap_or(Role::Plain).layout(tensor, tensor.view_offset)?;
+            Ok(Operand { buffer: 0, layout })
+        };
+        match ops::translate(host().op_name(tensor), tensor, place)?.map(|node| self.device.supports(&node)) {
+            Some(Support::No(reason)) => Err(Error::new(ErrorKind::Unsupported, reason)),
+            support => Ok(support.unwrap_or(Support::Yes)),
+        }
+    }
+
+    /// Whether the model loader is asking if a matrix may go in plain memory, when it could be repacked.
+    ///
+    /// The loader takes the first buffer type that supports a trial product, in which the matrix has an empty buffer
+    /// and the input none. The plain type comes first, so it has to refuse.
+    fn should_repack(&'static self, node: &Tensor) -> bool {
+        let (Some(matrix), Some(input)) = (node.source(0), node.source(1)) else { return false };
+        let is_matrix = |tensor: &Tensor| std::ptr::eq(tensor, matrix);
+        host().buffer_of(matrix).is_some_and(|buffer| buffer.size == 0)
+            && !matrix.is_view()
+            && self.role_of(matrix) == Some(Role::Plain)
+            && matches!((host().op_name(node), host().op_name(input)), ("MUL_MAT" | "MUL_MAT_ID", "NONE"))
+            && input.buffer.is_null()
+            && self.support(node, |tensor| is_matrix(tensor).then_some(Role::Weights)).is_ok()
+    }
+
+    /// Says once for each op and choice of types that the host has to run it elsewhere.
+    fn report_refusal(&self, node: &Tensor, reason: &Error) {
+        let types: Vec<&str> = node.sources().map(|source| host().type_name(source)).collect();
+        let kind = format!("{}({}) -> {}", host().op_name(node), types.join(", "), host().type_name(node));
+        if lock(&self.reported).insert(kind.clone()) {
+            host().log(Level::Warning, format_args!("{} leaves {kind} to the host: {reason}", self.name()));
+        }
+    }
+}
+
+extern "C" fn name(device: &Exported) -> *const c_char {
+    device.c_name.as_ptr()
+}
+
+extern "C" fn description(device: &Exported) -> *const c_char {
+    device.description.as_ptr()
+}
+
+/// The free and total bytes. llama.cpp gives a device only as many layers as fit in the former.
+fn free_and_total(device: &Device) -> (usize, usize) {
+    let total = device.info().total_memory;
+    let free = logged(|| device.free_memory()).map_or(0, |free| free.or(total).unwrap_or(0));
+    (free as usize, total.unwrap_or(free) as usize)
+}
+
+unsafe extern "C" fn memory(device: &Exported, free: *mut usize, total: *mut usize) {
+    // SAFETY: the host passes two places for the results.
+    unsafe { (*free, *total) = free_and_total(&device.device) };
+}
+
+/// The host ignores a second CPU. An integrated GPU gets the whole graph, yet takes no layers from a real card.
+extern "C" fn device_type(device: &Exported) -> c_int {
+    if device.device.info().kind == DeviceKind::Gpu { device_type::GPU } else { device_type::INTEGRATED_GPU }
+}
+
+unsafe extern "C" fn properties(device: &Exported, result: *mut DeviceProperties) {
+    let (memory_free, memory_total) = free_and_total(&device.device);
+    let properties = DeviceProperties {
+        name: name(device),
+        description: description(device),
+        memory_free,
+        memory_total,
+        device_type: device_type(device),
+        device_id: device.physical_id.as_ref().map_or(null(), |id| id.as_ptr()),
+        asynchronous: false,
+        host_buffer: device.device.pinned_buffer_type().is_some(),
+        buffer_from_host_pointer: false,
+        events: true,
+        mmap: true,
+    };
+    // SAFETY: the host passes a place for the result.
+    unsafe { result.write(properties) };
+}
+
+extern "C" fn plain_buffer_type(device: &'static Exported) -> &'static buffer_type::Exported {
+    device.buffer_types().plain
+}
+
+extern "C" fn pinned_buffer_type(device: &'static Exported) -> Option<&'static buffer_type::Exported> {
+    device.buffer_types().pinned
+}
+
+pub(super) extern "C" fn extra_buffer_types(device: &'static Exported) -> Word {
+    device.buffer_types().extra.as_ptr().cast()
+}
+
+extern "C" fn supports_op(device: &'static Exported, node: &Tensor) -> bool {
+    caught(|| {
+        let support = device.support(node, |tensor| device.role_of(tensor));
+        support.inspect_err(|reason| device.report_refusal(node, reason))?;
+        Ok(!device.should_repack(node))
+    })
+    .unwrap_or(false)
+}
+
+/// Taking the host's memory too would capture the layers that the user left on the stock CPU backend.
+extern "C" fn supports_buffer_type(device: &'static Exported, buffer_type: Word) -> bool {
+    device.own_buffer_type(buffer_type).is_some()
+}
+
+extern "C" fn offloads_op(device: &Exported, node: &Tensor) -> bool {
+    caught(|| device.support(node, |_| None)).is_ok_and(|support| support == Support::Offload)
+}

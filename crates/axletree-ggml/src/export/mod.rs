@@ -1,0 +1,155 @@
+//! Shows Axletree's devices to a ggml host.
+//!
+//! The host calls the `extern "C"` functions here with the objects that we gave it, which is what makes their
+//! reference parameters valid. No panic leaves them.
+
+mod buffer;
+mod buffer_type;
+mod cache;
+mod device;
+mod event;
+mod lifetimes;
+mod program;
+mod registry;
+mod stream;
+
+use std::ffi::{CString, c_void};
+use std::io::Write;
+use std::ops::Deref;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+
+use axletree_core::{Error, ErrorKind, Registry, Result};
+
+use crate::abi::{Host, Level, Library, Word, Words};
+
+/// Defines ggml's two entry points, which offer the devices of the [`Registry`](axletree_core::Registry) that the
+/// expression gives. Use it once, in a `cdylib`.
+///
+/// The CPU is named `Axletree`, and other devices `Axletree-CUDA0` and so on.
+///
+/// ```
+/// axletree_ggml::export_registry!(&axletree_core::Registry::new());
+/// ```
+#[macro_export]
+macro_rules! export_registry {
+    ($registry:expr) => {
+        const _: () = {
+            // One build runs on every machine, so no variant of it could be better or worse.
+            #[unsafe(no_mangle)]
+            extern "C" fn ggml_backend_score() -> ::std::ffi::c_int {
+                1
+            }
+
+            // Passes on the return address, which tells which ggml is calling.
+            #[unsafe(no_mangle)]
+            #[unsafe(naked)]
+            unsafe extern "C" fn ggml_backend_init() -> *const ::std::ffi::c_void {
+                #[cfg(target_arch = "x86_64")]
+        ::std::arch::naked_asm!("mov rdi, [rsp]", "jmp {}", sym initialize);
+                #[cfg(target_arch = "aarch64")]
+        ::std::arch::naked_asm!("mov x0, x30", "b {}", sym initialize);
+            }
+
+            unsafe extern "C" fn initialize(caller: *const ::std::ffi::c_void) -> *const ::std::ffi::c_void {
+                // SAFETY: only ggml calls its entry point.
+                unsafe { $crate::initialize(caller, |export| export($registry)) }
+            }
+        };
+    };
+}
+
+static HOST: OnceLock<Host> = OnceLock::new();
+
+/// Gives the `ggml_backend_reg_t` for the ggml whose code holds `caller`, or says why not and gives null.
+///
+/// # Safety
+/// Whatever that library exports under ggml's names is ggml's.
+pub unsafe fn initialize(
+    caller: *const c_void,
+    with_registry: impl FnOnce(&mut dyn FnMut(&Registry)),
+) -> *const c_void {
+    static EXPORTED: OnceLock<&registry::Exported> = OnceLock::new();
+    let exported = caught(|| {
+        // SAFETY: the caller vouches for the library.
+        let calling = unsafe { Host::new(Library::containing(caller)) }.map_err(|error| {
+            let remedy = "use a llama.cpp with ggml 0.9 to 1.0, or a newer Axletree";
+            Error::new(error.kind(), format_args!("{error}; {remedy}"))
+        })?;
+        if HOST.set(calling).is_err_and(|calling| !calling.is_same_as(host())) {
+            let message = "another ggml in this process has loaded this file; give each its own copy of the file";
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
+        with_registry(&mut |registry| {
+            EXPORTED.get_or_init(|| registry::export(registry));
+        });
+        Ok(EXPORTED.get().map_or(std::ptr::null(), |exported| exported.as_word()))
+    });
+    exported.unwrap_or_else(|error| {
+        // An unknown host's log cannot be trusted, and some tools hide theirs.
+        let _ = writeln!(std::io::stderr(), "axletree: not loaded: {error}");
+        std::ptr::null()
+    })
+}
+
+fn host() -> &'static Host {
+    HOST.get().expect("the host has no object of ours before it is known")
+}
+
+/// An object as the host sees it, followed by our own state. So the host's pointer leads to both, in any layout.
+#[repr(C)]
+struct Object<T> {
+    words: Words,
+    state: T,
+}
+
+// SAFETY: the words point to functions and to objects that live for ever, and never change.
+unsafe impl<T: Sync> Sync for Object<T> {}
+
+impl<T> Object<T> {
+    fn new(words: Words, state: T) -> Box<Object<T>> {
+        Box::new(Object { words, state })
+    }
+
+    fn as_word(&self) -> Word {
+        std::ptr::from_ref(self).cast()
+    }
+}
+
+impl<T> Deref for Object<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.state
+    }
+}
+
+fn caught<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(work))
+        .unwrap_or_else(|_| Err(Error::new(ErrorKind::Backend, "Axletree panicked; please report this")))
+}
+
+/// Does `work`, and logs its failure or panic.
+fn logged<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    caught(work).inspect_err(|error| {
+        if error.kind() != ErrorKind::Cancelled {
+            host().log(Level::Error, error);
+        }
+    })
+}
+
+/// Drops what the host has finished with.
+fn release(value: impl Sized) {
+    let _ = logged(|| {
+        drop(value);
+        Ok(())
+    });
+}
+
+fn c_string(text: &str) -> CString {
+    CString::new(text.replace('\0', " ")).unwrap_or_default()
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

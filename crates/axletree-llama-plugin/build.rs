@@ -1,0 +1,27 @@
+//! Gives the library the name that ggml's users expect, and keeps it loaded.
+
+use std::env;
+
+fn main() -> std::io::Result<()> {
+    println!("cargo::rerun-if-changed=build.rs");
+    let apple = env::var("CARGO_CFG_TARGET_VENDOR").is_ok_and(|vendor| vendor == "apple");
+    if env::var_os("CARGO_CFG_UNIX").is_none() {
+        return Ok(());
+    }
+    if !apple {
+        // Worker threads may outlive the host's handle to the library.
+        println!("cargo::rustc-cdylib-link-arg=-Wl,-z,nodelete");
+    }
+    // Cargo allows no hyphen in a library's name, so that name is a link. OUT_DIR is PROFILE/build/PACKAGE/out.
+    #[cfg(unix)]
+    if let Some(profile) =
+        env::var_os("OUT_DIR").map(std::path::PathBuf::from).as_deref().and_then(|out| out.ancestors().nth(3))
+    {
+        let library = if apple { "libggml_axletree.dylib" } else { "libggml_axletree.so" };
+        match std::os::unix::fs::symlink(library, profile.join("libggml-axletree.so")) {
+            Err(error) if error.kind() != std::io::ErrorKind::AlreadyExists => return Err(error),
+            _ => {}
+        }
+    }
+    Ok(())
+}

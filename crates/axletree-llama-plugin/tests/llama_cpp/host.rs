@@ -1,0 +1,63 @@
+//! The installed hosts, and the libraries under test.
+
+use std::env;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+pub struct Host {
+    fixtures: PathBuf,
+    pub name: String,
+}
+
+/// Every host, or none with a report of the skip.
+pub fn hosts() -> Vec<Host> {
+    let Some(fixtures) = env::var_os("AXLETREE_PLUGIN_FIXTURES").map(PathBuf::from) else {
+        assert!(env::var_os("CI").is_none(), "set AXLETREE_PLUGIN_FIXTURES to what scripts/setup-plugin-tests prints");
+        eprintln!("skipped: AXLETREE_PLUGIN_FIXTURES is not set; see scripts/setup-plugin-tests");
+        return Vec::new();
+    };
+    let names = fixtures.join("hosts").read_dir().unwrap().map(|entry| entry.unwrap().file_name());
+    let hosts: Vec<_> =
+        names.map(|name| Host { fixtures: fixtures.clone(), name: name.display().to_string() }).collect();
+    assert!(!hosts.is_empty());
+    hosts
+}
+
+impl Host {
+    pub fn model(&self, name: &str) -> PathBuf {
+        self.fixtures.join(format!("{name}.gguf"))
+    }
+
+    pub fn path(&self, program: &str) -> PathBuf {
+        self.fixtures.join("hosts").join(&self.name).join(program)
+    }
+
+    pub fn command(&self, program: &str, plugin: Option<&Path>) -> Command {
+        let mut command = Command::new(self.path(program));
+        // Stock threads that spin while they wait would starve the tests beside them.
+        command.env_remove("GGML_BACKEND_PATH").env("OMP_WAIT_POLICY", "passive").env("GGML_DISABLE_VULKAN", "1");
+        command.envs(plugin.map(|plugin| ("GGML_BACKEND_PATH", plugin)));
+        command
+    }
+}
+
+fn built(path: &str) -> PathBuf {
+    let library = env::current_exe().unwrap().ancestors().nth(2).unwrap().join(path);
+    assert!(library.exists(), "{} is missing: run `cargo test` without --test, to build it", library.display());
+    library
+}
+
+pub fn plugin() -> PathBuf {
+    built("deps/libggml_axletree.so")
+}
+
+pub fn simulated_gpus() -> PathBuf {
+    built("examples/libsimulated_gpus.so")
+}
+
+/// The nodes, graphs and new graphs that a device has logged as run.
+pub fn work_of(device: &str, log: &str) -> [u64; 3] {
+    let lines = log.lines().filter_map(|line| line.split_once(&format!("axletree: {device} ran ")));
+    let counts = lines.map(|(_, rest)| rest.split(' ').filter_map(|word| word.parse().ok()).collect::<Vec<u64>>());
+    counts.fold([0; 3], |sum, counts| std::array::from_fn(|index| sum[index] + counts[index]))
+}

@@ -1,0 +1,55 @@
+//! The library file, and how hosts and their stock tools take it.
+
+use std::process::Command;
+
+use crate::host::{hosts, plugin, work_of};
+
+/// Runs a program that must succeed, and returns all that it printed.
+fn printed(command: &mut Command) -> String {
+    let output = command.output().unwrap();
+    let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+    assert!(output.status.success(), "{text}\n{command:?}: {}", output.status);
+    text
+}
+
+#[test]
+fn it_exports_only_its_entry_points_and_links_no_ggml() {
+    let symbols = |kind| printed(Command::new("nm").args(["--dynamic", "--format=just-symbols", kind]).arg(plugin()));
+    assert_eq!(symbols("--defined-only"), "ggml_backend_init\nggml_backend_score\n");
+    assert!(!symbols("--undefined-only").contains("ggml"));
+}
+
+#[test]
+fn an_unknown_host_is_declined() {
+    for host in hosts() {
+        let message = printed(host.command("strange_host", None).arg(plugin()));
+        assert!(message.contains("is not one that Axletree knows: the buffer table's size is 12"), "{message}");
+        assert!(message.contains("use a llama.cpp with ggml 0.9 to 1.0"), "{message}");
+    }
+}
+
+#[test]
+fn stock_tools_run_on_it() {
+    let text = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(text.path(), "\n".repeat(200)).unwrap();
+    let tools = [
+        ("llama-bench", "llama-quantized", vec!["-p", "16", "-n", "4", "-r", "1"]),
+        ("llama-completion", "llama-quantized", vec!["-p", "w5", "-n", "4", "-no-cnv"]),
+        ("llama-perplexity", "llama-quantized", vec!["-c", "64", "-f", text.path().to_str().unwrap()]),
+        ("llama-embedding", "bert-quantized", vec!["-p", "w5", "--pooling", "mean"]),
+    ];
+    for host in hosts() {
+        for (tool, model, arguments) in &tools {
+            let tool = format!("bin/{tool}");
+            if !host.path(&tool).exists() {
+                eprintln!("skipped: {} has no {tool}", host.name);
+                continue;
+            }
+            let mut command = host.command(&tool, Some(&plugin()));
+            let log = printed(
+                command.args(["-dev", "Axletree", "-v", "-t", "2", "-m"]).arg(host.model(model)).args(arguments),
+            );
+            assert!(work_of("Axletree", &log)[0] > 0, "{log}\n{command:?} did not use the plugin");
+        }
+    }
+}

@@ -1,0 +1,12 @@
+//! The plugin inside unmodified builds of llama.cpp, judged by their own CPU backend.
+//!
+//! `scripts/setup-plugin-tests` makes the folder that `AXLETREE_PLUGIN_FIXTURES` names.
+
+#![cfg(target_os = "linux")]
+
+mod architectures;
+mod host;
+mod loading;
+mod run;
+mod server;
+mod sessions;
