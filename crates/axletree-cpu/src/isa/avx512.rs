@@ -1,0 +1,70 @@
+//! AVX-512 with VNNI.
+
+use std::arch::x86_64::*;
+
+use super::{Floats, Ints, Isa, intrinsics, operators};
+
+#[derive(Clone, Copy)]
+pub(crate) struct F(__m512);
+
+#[derive(Clone, Copy)]
+pub(crate) struct I(__m512i);
+
+operators!(F: Add add _mm512_add_ps, Sub sub _mm512_sub_ps, Mul mul _mm512_mul_ps, Div div _mm512_div_ps);
+operators!(I: Add add _mm512_add_epi32, BitAnd bitand _mm512_and_si512, BitOr bitor _mm512_or_si512);
+
+impl Floats for F {
+    type Ints = I;
+    intrinsics! {
+        unsafe fn splat(value: f32) -> F = F(_mm512_set1_ps(value));
+        unsafe fn load(from: *const f32) -> F = F(_mm512_loadu_ps(from));
+        unsafe fn load_f16(from: *const u8) -> F = F(_mm512_cvtph_ps(_mm256_loadu_si256(from.cast())));
+        unsafe fn load_bf16(from: *const u8) -> F = I(_mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast()))).shl(16).as_floats();
+        unsafe fn store(self, to: *mut f32) = _mm512_storeu_ps(to, self.0);
+        unsafe fn store_f16(self, to: *mut u8) = _mm256_storeu_si256(to.cast(), _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(self.0));
+        fn mul_add(self, factor: F, term: F) -> F = F(_mm512_fmadd_ps(self.0, factor.0, term.0));
+        fn max(self, other: F) -> F = F(_mm512_max_ps(self.0, other.0));
+        fn min(self, other: F) -> F = F(_mm512_min_ps(self.0, other.0));
+        fn swap_pairs(self) -> F = F(_mm512_permute_ps::<0b10_11_00_01>(self.0));
+        fn round(self) -> I = I(_mm512_cvtps_epi32(self.0));
+        fn sum(self) -> f32 = _mm512_reduce_add_ps(self.0);
+        fn largest(self) -> f32 = _mm512_reduce_max_ps(self.0);
+    }
+}
+
+impl Ints for I {
+    type Floats = F;
+    intrinsics! {
+        unsafe fn splat(value: i32) -> I = I(_mm512_set1_epi32(value));
+        unsafe fn load(from: *const u8) -> I = I(_mm512_loadu_si512(from.cast()));
+        unsafe fn load_i8(from: *const u8) -> I = I(_mm512_cvtepi8_epi32(_mm_loadu_si128(from.cast())));
+        unsafe fn store(self, to: *mut u8) = _mm512_storeu_si512(to.cast(), self.0);
+        unsafe fn store_i8(self, to: *mut u8) = _mm_storeu_si128(to.cast(), _mm512_cvtsepi32_epi8(self.0));
+        fn shl(self, bits: usize) -> I = I(_mm512_sllv_epi32(self.0, _mm512_set1_epi32(bits as i32)));
+        fn shr(self, bits: usize) -> I = I(_mm512_srlv_epi32(self.0, _mm512_set1_epi32(bits as i32)));
+        fn lookup(self, table: &[i8; 16]) -> I =
+            I(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast())), self.0));
+        fn to_floats(self) -> F = F(_mm512_cvtepi32_ps(self.0));
+        fn as_floats(self) -> F = F(_mm512_castsi512_ps(self.0));
+    }
+}
+
+pub(crate) struct Avx512Vnni;
+
+impl Isa for Avx512Vnni {
+    type F = F;
+    type I = I;
+    const LANES: usize = 16;
+    const TILE_TOKENS: usize = 6;
+    const BYTE_BIAS: i32 = 128;
+
+    #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vnni")]
+    unsafe fn enter<R>(kernel: impl FnOnce() -> R) -> R {
+        kernel()
+    }
+
+    intrinsics! {
+        fn dot_codes(sums: I, codes: I, x: I) -> I = I(_mm512_dpbusd_epi32(sums.0, codes.0, x.0));
+        fn bias_bytes(bytes: I) -> I = I(_mm512_xor_si512(bytes.0, _mm512_set1_epi8(-128)));
+    }
+}

@@ -1,0 +1,154 @@
+//! The vector operations that every kernel is written in, once for each instruction set.
+//!
+//! A vector can be made only by an unsafe call, whose caller promises that the CPU has the instructions and that any
+//! pointer covers a whole vector. Having one is then proof enough for its safe methods.
+#![allow(unsafe_op_in_unsafe_fn)]
+
+#[cfg(target_arch = "x86_64")]
+pub(crate) mod avx2;
+#[cfg(target_arch = "x86_64")]
+pub(crate) mod avx512;
+pub(crate) mod portable;
+
+use std::ops::{Add, BitAnd, BitOr, Div, Mul, Sub};
+
+/// The most lanes in any tier.
+pub(crate) const MAX_LANES: usize = 16;
+
+/// `f32` lanes.
+pub(crate) trait Floats:
+    Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> + Div<Output = Self>
+{
+    type Ints;
+    unsafe fn splat(value: f32) -> Self;
+    unsafe fn load(from: *const f32) -> Self;
+    unsafe fn load_f16(from: *const u8) -> Self;
+    unsafe fn load_bf16(from: *const u8) -> Self;
+    unsafe fn store(self, to: *mut f32);
+    unsafe fn store_f16(self, to: *mut u8);
+    /// `self * factor + term`
+    fn mul_add(self, factor: Self, term: Self) -> Self;
+    /// A NaN in `other` must come through.
+    fn max(self, other: Self) -> Self;
+    /// A NaN in `other` must come through.
+    fn min(self, other: Self) -> Self;
+    /// Exchanges lanes `2i` and `2i + 1`.
+    fn swap_pairs(self) -> Self;
+    fn sum(self) -> f32;
+    fn largest(self) -> f32;
+    /// To the nearest integer, ties to even.
+    fn round(self) -> Self::Ints;
+}
+
+/// 32-bit lanes, each an integer or four bytes.
+pub(crate) trait Ints: Copy + Add<Output = Self> + BitAnd<Output = Self> + BitOr<Output = Self> {
+    type Floats;
+    unsafe fn splat(value: i32) -> Self;
+    unsafe fn load(from: *const u8) -> Self;
+    /// One signed byte for each lane.
+    unsafe fn load_i8(from: *const u8) -> Self;
+    unsafe fn store(self, to: *mut u8);
+    /// One byte from each lane, which holds a value from -128 to 127.
+    unsafe fn store_i8(self, to: *mut u8);
+    fn shl(self, bits: usize) -> Self;
+    /// Shifts in zeros.
+    fn shr(self, bits: usize) -> Self;
+    /// Replaces each byte, which is below 16, by its entry.
+    fn lookup(self, table: &[i8; 16]) -> Self;
+    fn to_floats(self) -> Self::Floats;
+    fn as_floats(self) -> Self::Floats;
+}
+
+/// An instruction tier.
+///
+/// In the integer products each lane is a weight row, and `x` holds the same four signed activations in every lane.
+pub(crate) trait Isa: 'static {
+    type F: Floats<Ints = Self::I>;
+    type I: Ints<Floats = Self::F>;
+    const LANES: usize;
+    /// Tokens in the integer tile, which is two vectors of rows wide. At most 8.
+    const TILE_TOKENS: usize;
+    /// What [`Isa::bias_bytes`] adds to each weight.
+    const BYTE_BIAS: i32 = 0;
+    /// Whether [`Isa::dot_codes`] sums into two 16-bit halves of each lane.
+    const SUMS_IN_HALVES: bool = false;
+    /// Whether batches of full bytes are faster as 16-bit values, through [`Isa::widen_bytes`] and [`Isa::dot_wide`].
+    const WIDENS_BYTES: bool = false;
+
+    /// Runs an always-inlined `kernel` with this tier's instructions enabled.
+    unsafe fn enter<R>(kernel: impl FnOnce() -> R) -> R;
+
+    /// Adds the products of unsigned codes below 64.
+    fn dot_codes(sums: Self::I, codes: Self::I, x: Self::I) -> Self::I;
+
+    /// Turns the sums of [`Isa::dot_codes`] into one integer for each lane.
+    #[inline(always)]
+    fn finish_codes(sums: Self::I) -> Self::I {
+        sums
+    }
+
+    /// Readies signed bytes for [`Isa::dot_bytes`].
+    #[inline(always)]
+    fn bias_bytes(bytes: Self::I) -> Self::I {
+        bytes
+    }
+
+    /// Adds the products of full bytes.
+    #[inline(always)]
+    fn dot_bytes(sums: Self::I, bytes: Self::I, x: Self::I) -> Self::I {
+        Self::dot_codes(sums, bytes, x)
+    }
+
+    /// The even and the odd signed bytes as 16-bit values.
+    fn widen_bytes(_bytes: Self::I) -> [Self::I; 2] {
+        unreachable!("only for tiers that widen bytes")
+    }
+
+    /// Adds the products of 16-bit values.
+    fn dot_wide(_sums: Self::I, _values: Self::I, _x: Self::I) -> Self::I {
+        unreachable!("only for tiers that widen bytes")
+    }
+
+    /// Asks for a cache line, at any address.
+    #[inline(always)]
+    fn prefetch(address: *const u8) {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: a prefetch never faults, and every x86-64 CPU has it.
+        unsafe {
+            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+        }
+        let _ = address;
+    }
+}
+
+/// Implements operators on a vector newtype, each by one intrinsic.
+#[allow(unused_macros)]
+macro_rules! operators {
+    ($vector:ident: $($operator:ident $method:ident $intrinsic:ident),*) => {$(
+        impl std::ops::$operator for $vector {
+            type Output = $vector;
+
+            #[inline(always)]
+            fn $method(self, other: $vector) -> $vector {
+                // SAFETY: a vector exists only on a CPU that has its instructions.
+                $vector(unsafe { $intrinsic(self.0, other.0) })
+            }
+        }
+    )*};
+}
+
+/// Defines always-inlined methods whose bodies are intrinsics.
+#[allow(unused_macros)]
+macro_rules! intrinsics {
+    ($($($word:ident)+ ($($parameters:tt)*) $(-> $result:ty)? = $body:expr;)*) => {$(
+        #[inline(always)]
+        #[allow(unused_unsafe)]
+        $($word)+($($parameters)*) $(-> $result)? {
+            // SAFETY: the caller, or a vector that exists, vouches for the CPU; the caller vouches for pointers.
+            unsafe { $body }
+        }
+    )*};
+}
+
+#[allow(unused_imports)]
+use {intrinsics, operators};

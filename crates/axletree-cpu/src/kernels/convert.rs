@@ -1,0 +1,84 @@
+//! Rows of any real type to `f32`, and back.
+
+use axletree_core::DType;
+use half::{bf16, f16};
+
+use crate::isa::{Floats, Ints, Isa};
+
+/// A float type that vectors can be loaded from.
+pub(super) trait Element: 'static {
+    const BYTES: usize = size_of::<Self::Stored>();
+    type Stored: Copy + Into<f32>;
+    unsafe fn load<S: Isa>(from: *const u8) -> S::F;
+}
+
+macro_rules! elements {
+    ($($type:ty: $load:ident),*) => {$(
+        impl Element for $type {
+            type Stored = $type;
+
+            #[inline(always)]
+            unsafe fn load<S: Isa>(from: *const u8) -> S::F {
+                S::F::$load(from.cast())
+            }
+        }
+    )*};
+}
+elements!(f32: load, f16: load_f16, bf16: load_bf16);
+
+/// Decodes whole blocks that are `stride` bytes apart.
+#[inline(always)]
+pub(super) unsafe fn decode<S: Isa>(dtype: DType, from: *const u8, stride: usize, values: &mut [f32]) {
+    match dtype {
+        DType::F32 => decode_floats::<S, f32>(from, stride, values),
+        DType::F16 => decode_floats::<S, f16>(from, stride, values),
+        DType::BF16 => decode_floats::<S, bf16>(from, stride, values),
+        DType::Q8_0 => {
+            for (index, values) in values.chunks_exact_mut(32).enumerate() {
+                let block = from.add(index * stride);
+                let scale =
+                    S::F::load_f16([block.cast::<u16>().read_unaligned(); crate::isa::MAX_LANES].as_ptr().cast());
+                for at in (0..32).step_by(S::LANES) {
+                    (S::I::load_i8(block.add(2 + at)).to_floats() * scale).store(values.as_mut_ptr().add(at));
+                }
+            }
+        }
+        _ => {
+            let bytes = std::slice::from_raw_parts(from, values.len() / dtype.block_len() * dtype.block_bytes());
+            axletree_quant::decode(dtype, bytes, values).expect("whole blocks of a real type");
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn decode_floats<S: Isa, E: Element>(from: *const u8, stride: usize, values: &mut [f32]) {
+    let mut at = 0;
+    while stride == E::BYTES && at + S::LANES <= values.len() {
+        E::load::<S>(from.add(at * E::BYTES)).store(values.as_mut_ptr().add(at));
+        at += S::LANES;
+    }
+    for (at, value) in values.iter_mut().enumerate().skip(at) {
+        *value = from.add(at * stride).cast::<E::Stored>().read().into();
+    }
+}
+
+/// Encodes whole blocks, `stride` bytes apart, of a type that can be encoded.
+#[inline(always)]
+pub(super) unsafe fn encode<S: Isa>(dtype: DType, values: &[f32], to: *mut u8, stride: usize) {
+    let mut done = 0;
+    while dtype == DType::F16 && stride == 2 && done + S::LANES <= values.len() {
+        S::F::load(values.as_ptr().add(done)).store_f16(to.add(2 * done));
+        done += S::LANES;
+    }
+    let rest = values.iter().enumerate().skip(done).map(|(at, &value)| (to.wrapping_add(at * stride), value));
+    match dtype {
+        DType::F32 if stride == 4 => to.cast::<f32>().copy_from_nonoverlapping(values.as_ptr(), values.len()),
+        DType::F32 => rest.for_each(|(to, value)| to.cast::<f32>().write(value)),
+        DType::F16 => rest.for_each(|(to, value)| to.cast::<f16>().write(f16::from_f32(value))),
+        DType::BF16 => rest.for_each(|(to, value)| to.cast::<bf16>().write(bf16::from_f32(value))),
+        _ => {
+            let bytes = std::slice::from_raw_parts_mut(to, values.len() / dtype.block_len() * dtype.block_bytes());
+            axletree_quant::encode(dtype, values, bytes).expect("whole blocks of a type that the device accepted");
+        }
+    }
+}

@@ -1,0 +1,251 @@
+//! Products of quantized weights and 8-bit activations.
+#![allow(clippy::needless_range_loop, reason = "indexed loops over fixed arrays keep vectors in registers")]
+
+use super::activations::{self, CODES, SCALE, START, SUM, record_bytes};
+use super::formats::{Block, Format};
+use super::product::{BLOCK_ROWS, Call, Form, Product, STREAMS, UNPACKED_BYTES, Way, even_chunk};
+use crate::isa::{Floats, Ints, Isa};
+
+/// How far ahead of each stream the direct kernel asks for weights.
+const PREFETCH_BYTES: usize = 512;
+
+/// Repeats a body for each group of a block, with a constant index.
+macro_rules! each_group {
+    ($group:ident in $count:expr, $body:block) => {
+        each_group!(@ $group, $count, $body, 0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15)
+    };
+    (@ $group:ident, $count:expr, $body:block, $($index:literal)*) => {
+        $(if const { $index < $count } {
+            let $group: usize = $index;
+            $body
+        })*
+    };
+}
+
+/// The constants that follow from a tier and a format.
+struct Pair<S, W>(S, W);
+
+impl<S: Isa, W: Format> Pair<S, W> {
+    const OFFSET: i32 = if W::FULL_BYTES { S::BYTE_BIAS } else { W::OFFSET };
+    const WIDE: bool = W::FULL_BYTES && S::WIDENS_BYTES;
+    const VECTOR: usize = 4 * S::LANES;
+    const BLOCK: usize = W::DTYPE.block_bytes() * S::LANES;
+    const TILE_STEPS: usize = if Self::WIDE { 2 * W::STEPS } else { W::STEPS };
+    /// Bytes for an unpacked group: pairs of code vectors, of scales and of minimums.
+    const UNPACKED: usize = 2 * Self::VECTOR * (Self::TILE_STEPS + 1 + W::HAS_MINIMUM as usize);
+
+    #[inline(always)]
+    unsafe fn codes(block: Block<S>, group: usize, step: usize) -> S::I {
+        let codes = W::codes(block, group, step);
+        if W::FULL_BYTES { S::bias_bytes(codes) } else { codes }
+    }
+
+    #[inline(always)]
+    unsafe fn start(record: *const u8) -> S::I {
+        S::I::splat(if Self::OFFSET == 0 { 0 } else { record.add(START).cast::<i32>().read() })
+    }
+
+    #[inline(always)]
+    unsafe fn dot(sums: S::I, codes: S::I, x: S::I) -> S::I {
+        if W::FULL_BYTES { S::dot_bytes(sums, codes, x) } else { S::dot_codes(sums, codes, x) }
+    }
+
+    /// Adds one group's scaled sums to a token's totals.
+    #[inline(always)]
+    unsafe fn add_group(mut total: S::F, sums: S::I, scale: S::F, minimum: S::F, record: *const u8) -> S::F {
+        let sums = if W::FULL_BYTES { sums } else { S::finish_codes(sums) };
+        if W::HAS_MINIMUM {
+            total = minimum.mul_add(S::F::splat(record.add(SUM).cast::<f32>().read()), total);
+        }
+        sums.to_floats().mul_add(scale * S::F::splat(record.add(SCALE).cast::<f32>().read()), total)
+    }
+
+    #[inline(always)]
+    unsafe fn direct<const ONE_TOKEN: bool>(call: &Call, first_rows: [usize; STREAMS]) {
+        let Call { matrix, activations, results, .. } = *call;
+        let tokens = if ONE_TOKEN { 1 } else { call.tokens };
+        let record_bytes = record_bytes(W::STEPS, false);
+        results.write_bytes(0, tokens * BLOCK_ROWS);
+        let panels = first_rows.map(|row| matrix.data.add(row * matrix.strides[1]));
+        for index in 0..matrix.columns / W::DTYPE.block_len() {
+            for stream in 0..STREAMS {
+                let start = panels[stream].add(index * Self::BLOCK);
+                let (block, results) = (Block::<S>::at(start), results.add(stream * S::LANES));
+                let mut total = S::F::load(results);
+                each_group!(group in W::GROUPS, {
+                    for line in (group * Self::BLOCK / W::GROUPS).div_ceil(64)..((group + 1) * Self::BLOCK / W::GROUPS).div_ceil(64) {
+                        S::prefetch(start.wrapping_add(PREFETCH_BYTES + 64 * line));
+                    }
+                    let mut codes = [S::I::splat(0); 8];
+                    for step in 0..W::STEPS {
+                        codes[step] = Self::codes(block, group, step);
+                    }
+                    let (scale, minimum) = (W::scale(block, group), W::minimum(block, group));
+                    for token in 0..tokens {
+                        let record = activations.add(((index * W::GROUPS + group) * tokens + token) * record_bytes);
+                        let mut sums = Self::start(record);
+                        for step in 0..W::STEPS {
+                            sums = Self::dot(sums, codes[step], S::I::splat(record.add(CODES + 4 * step).cast::<i32>().read()));
+                        }
+                        if ONE_TOKEN {
+                            total = Self::add_group(total, sums, scale, minimum, record);
+                        } else {
+                            let results = results.add(token * BLOCK_ROWS);
+                            Self::add_group(S::F::load(results), sums, scale, minimum, record).store(results);
+                        }
+                    }
+                });
+                if ONE_TOKEN {
+                    total.store(results);
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn batch(call: &Call, first_row: usize) {
+        let Call { matrix, activations, tokens, results, scratch } = *call;
+        let (blocks, tiles) = (matrix.columns / W::DTYPE.block_len(), tokens.div_ceil(S::TILE_TOKENS));
+        let tile_group_bytes = S::TILE_TOKENS * record_bytes(W::STEPS, Self::WIDE);
+        let (rows, panel_bytes) = (BLOCK_ROWS.min(matrix.rows - first_row), S::LANES * matrix.strides[1]);
+        let weights = |row: usize, block: usize| {
+            matrix.data.wrapping_add((first_row + row) * matrix.strides[1] + block * Self::BLOCK)
+        };
+        results.write_bytes(0, tiles * S::TILE_TOKENS * BLOCK_ROWS);
+        let chunk = even_chunk(blocks, (UNPACKED_BYTES / (W::GROUPS * Self::UNPACKED)).max(1));
+        for first in (0..blocks).step_by(chunk) {
+            let count = chunk.min(blocks - first);
+            for row in (0..rows).step_by(2 * S::LANES) {
+                for half in 0..2 {
+                    Self::unpack(weights(row, first).add(half * panel_bytes), count, scratch.add(half * Self::VECTOR));
+                }
+                // The next weights arrive from memory a little with each tile.
+                let next = match (row + 2 * S::LANES < rows, first + chunk < blocks) {
+                    (true, _) => weights(row + 2 * S::LANES, first),
+                    (false, true) => weights(0, first + chunk),
+                    (false, false) => weights(BLOCK_ROWS, 0),
+                };
+                let ahead = Self::BLOCK.div_ceil(W::GROUPS * tiles);
+                for tile in 0..tiles {
+                    let x = activations.add((tile * blocks + first) * W::GROUPS * tile_group_bytes);
+                    let next = next.wrapping_add(tile * count * W::GROUPS * ahead);
+                    let results = results.add(tile * S::TILE_TOKENS * BLOCK_ROWS + row);
+                    Self::tile(scratch, count * W::GROUPS, x, results, (next, ahead, panel_bytes));
+                }
+            }
+        }
+    }
+
+    /// Writes one panel's half of each unpacked group.
+    #[inline(always)]
+    unsafe fn unpack(panel: *const u8, blocks: usize, unpacked: *mut u8) {
+        for index in 0..blocks {
+            let block = Block::<S>::at(panel.add(index * Self::BLOCK));
+            each_group!(group in W::GROUPS, {
+                let slot = |slot: usize| unpacked.add((index * W::GROUPS + group) * Self::UNPACKED + slot * 2 * Self::VECTOR);
+                for step in 0..W::STEPS {
+                    let codes = Self::codes(block, group, step);
+                    if Self::WIDE {
+                        let [even, odd] = S::widen_bytes(codes);
+                        even.store(slot(step));
+                        odd.store(slot(W::STEPS + step));
+                    } else {
+                        codes.store(slot(step));
+                    }
+                }
+                W::scale(block, group).store(slot(Self::TILE_STEPS).cast());
+                if W::HAS_MINIMUM {
+                    W::minimum(block, group).store(slot(Self::TILE_STEPS + 1).cast());
+                }
+            });
+        }
+    }
+
+    /// Adds the products of two unpacked panels and one tile of tokens to `results`.
+    #[inline(always)]
+    unsafe fn tile(
+        mut unpacked: *const u8,
+        groups: usize,
+        mut x: *const u8,
+        results: *mut f32,
+        prefetch: (*const u8, usize, usize),
+    ) {
+        let (mut next, ahead, panel_bytes) = prefetch;
+        let record_bytes = record_bytes(W::STEPS, Self::WIDE);
+        for _ in 0..groups {
+            S::prefetch(next);
+            S::prefetch(next.wrapping_add(panel_bytes));
+            next = next.wrapping_add(ahead);
+            let slot = |slot: usize, half: usize| unpacked.add((2 * slot + half) * Self::VECTOR);
+            let mut sums = [[S::I::splat(0); 2]; 8];
+            for token in 0..S::TILE_TOKENS {
+                sums[token] = [Self::start(x.add(token * record_bytes)); 2];
+            }
+            each_group!(step in Self::TILE_STEPS, {
+                let codes = [S::I::load(slot(step, 0)), S::I::load(slot(step, 1))];
+                for token in 0..S::TILE_TOKENS {
+                    let x = S::I::splat(x.add(token * record_bytes + CODES + 4 * step).cast::<i32>().read());
+                    for half in 0..2 {
+                        let sums = &mut sums[token][half];
+                        *sums = if Self::WIDE { S::dot_wide(*sums, codes[half], x) } else { Self::dot(*sums, codes[half], x) };
+                    }
+                }
+            });
+            let (mut scales, mut minimums) = ([S::F::splat(0.0); 2], [S::F::splat(0.0); 2]);
+            for half in 0..2 {
+                scales[half] = S::F::load(slot(Self::TILE_STEPS, half).cast());
+                if W::HAS_MINIMUM {
+                    minimums[half] = S::F::load(slot(Self::TILE_STEPS + 1, half).cast());
+                }
+            }
+            for token in 0..S::TILE_TOKENS {
+                let (results, record) = (results.add(token * BLOCK_ROWS), x.add(token * record_bytes));
+                let mut totals = [S::F::load(results), S::F::load(results.add(S::LANES))];
+                for half in 0..2 {
+                    totals[half] =
+                        Self::add_group(totals[half], sums[token][half], scales[half], minimums[half], record);
+                }
+                totals[0].store(results);
+                totals[1].store(results.add(S::LANES));
+            }
+            unpacked = unpacked.add(Self::UNPACKED);
+            x = x.add(S::TILE_TOKENS * record_bytes);
+        }
+    }
+}
+
+pub(super) const fn product<S: Isa, W: Format>() -> Product {
+    const fn form<S: Isa, W: Format>(wide: bool) -> Form {
+        Form::Integers { steps: W::STEPS, offset: Pair::<S, W>::OFFSET, wide }
+    }
+    Product {
+        fields: Some(W::FIELDS),
+        direct: Way {
+            form: form::<S, W>(false),
+            prepare: kernel!(S, |values, tile, slot, width| {
+                activations::quantize::<S>(values, W::STEPS, Pair::<S, W>::OFFSET, false, tile, slot, width)
+            }),
+            multiply: kernel!(S, |call, rows| match call.tokens {
+                1 => Pair::<S, W>::direct::<true>(call, rows),
+                _ => Pair::<S, W>::direct::<false>(call, rows),
+            }),
+        },
+        batch: Way {
+            form: form::<S, W>(Pair::<S, W>::WIDE),
+            prepare: kernel!(S, |values, tile, slot, width| {
+                activations::quantize::<S>(
+                    values,
+                    W::STEPS,
+                    Pair::<S, W>::OFFSET,
+                    Pair::<S, W>::WIDE,
+                    tile,
+                    slot,
+                    width,
+                )
+            }),
+            multiply: kernel!(S, |call, row| Pair::<S, W>::batch(call, row)),
+        },
+        tile_tokens: S::TILE_TOKENS,
+        direct_tokens: 11,
+    }
+}

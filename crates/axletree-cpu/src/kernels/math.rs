@@ -1,0 +1,50 @@
+//! Elementary functions on vectors.
+
+use axletree_core::Glu;
+
+use crate::isa::{Floats, Ints, Isa};
+
+/// `e^x` to about one part in five million; exactly 0 below -88, and infinite above 88.4.
+#[inline(always)]
+pub(super) unsafe fn exp<S: Isa>(x: S::F) -> S::F {
+    let x = S::F::splat(88.7).min(S::F::splat(-88.0).max(x));
+    let exponent = (x * S::F::splat(std::f32::consts::LOG2_E)).round();
+    // ln 2 in two parts, the first of which multiplies exactly.
+    let rest = exponent.to_floats().mul_add(S::F::splat(-0.693_359_4), x);
+    let rest = exponent.to_floats().mul_add(S::F::splat(2.121_944_4e-4), rest);
+    let mut series = S::F::splat(1.0 / 720.0);
+    for coefficient in [1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0] {
+        series = series.mul_add(rest, S::F::splat(coefficient));
+    }
+    series * (exponent + S::I::splat(127)).shl(23).as_floats()
+}
+
+/// `numerator * sigmoid(x)`
+#[inline(always)]
+pub(super) unsafe fn times_sigmoid<S: Isa>(numerator: S::F, x: S::F) -> S::F {
+    numerator / (S::F::splat(1.0) + exp::<S>(S::F::splat(0.0) - x))
+}
+
+#[inline(always)]
+pub(super) unsafe fn tanh<S: Isa>(x: S::F) -> S::F {
+    times_sigmoid::<S>(S::F::splat(2.0), x + x) - S::F::splat(1.0)
+}
+
+#[inline(always)]
+pub(super) unsafe fn gelu<S: Isa>(x: S::F) -> S::F {
+    const SLOPE: f32 = std::f32::consts::FRAC_2_SQRT_PI * std::f32::consts::SQRT_2;
+    times_sigmoid::<S>(x, x * (x * x).mul_add(S::F::splat(0.044715 * SLOPE), S::F::splat(SLOPE)))
+}
+
+#[inline(always)]
+pub(super) unsafe fn glu<S: Isa>(kind: Glu, gate: S::F, up: S::F) -> S::F {
+    match kind {
+        Glu::Gelu => gelu::<S>(gate) * up,
+        Glu::ClampedSilu { alpha, limit } => {
+            let gate = S::F::splat(limit).min(gate);
+            let up = S::F::splat(-limit).max(S::F::splat(limit).min(up));
+            times_sigmoid::<S>(gate, gate * S::F::splat(alpha)) * (up + S::F::splat(1.0))
+        }
+        _ => times_sigmoid::<S>(gate, gate) * up,
+    }
+}

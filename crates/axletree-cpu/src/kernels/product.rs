@@ -1,0 +1,93 @@
+//! What the matrix kernels of every format have in common.
+
+use axletree_core::DType;
+
+use crate::isa::MAX_LANES;
+use crate::pack::Field;
+
+/// Panels that a direct kernel reads at once. Memory serves several distant streams faster than one.
+pub(crate) const STREAMS: usize = 4;
+/// Weight rows in a block of results, which is also its stride from token to token.
+pub(crate) const BLOCK_ROWS: usize = STREAMS * MAX_LANES;
+/// Unpacked weights stay within this, to remain in the L1 cache beside the activations that pass through.
+pub(super) const UNPACKED_BYTES: usize = 20 << 10;
+/// The scratch that a matrix kernel needs.
+pub(crate) const PRODUCT_SCRATCH: usize = 2 * UNPACKED_BYTES;
+
+/// One matrix of weights.
+#[derive(Clone, Copy)]
+pub(crate) struct Matrix {
+    pub(crate) data: *const u8,
+    pub(crate) dtype: DType,
+    pub(crate) columns: usize,
+    pub(crate) rows: usize,
+    /// Bytes from value to value and from row to row, were it not repacked.
+    pub(crate) strides: [usize; 2],
+}
+
+/// The form that a kernel takes activations in. Kernels with equal forms share them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Form {
+    /// Rows of `f32`.
+    Floats,
+    /// Tiles of tokens, which hold each token's record for the first group, then for the second, and so on.
+    Integers { steps: usize, offset: i32, wide: bool },
+}
+
+impl Form {
+    /// Bytes for one token.
+    pub(crate) fn row_bytes(self, columns: usize) -> usize {
+        match self {
+            // The extra line keeps a tile's rows out of each other's cache sets.
+            Form::Floats => (columns.next_multiple_of(32) + 16) * 4,
+            Form::Integers { steps, wide, .. } => columns / (4 * steps) * super::activations::record_bytes(steps, wide),
+        }
+    }
+}
+
+/// One of a format's two ways to multiply.
+#[derive(Clone, Copy)]
+pub(crate) struct Way<Kernel> {
+    pub(crate) form: Form,
+    /// `(values, tile, slot, width)`: stores one token in a tile that is `width` tokens wide.
+    pub(crate) prepare: unsafe fn(&[f32], *mut u8, usize, usize),
+    pub(crate) multiply: Kernel,
+}
+
+/// A call of a matrix kernel. It sets `results[token * BLOCK_ROWS + row]`.
+pub(crate) struct Call {
+    pub(crate) matrix: Matrix,
+    pub(crate) activations: *const u8,
+    pub(crate) tokens: usize,
+    pub(crate) results: *mut f32,
+    pub(crate) scratch: *mut u8,
+}
+
+/// A format's kernels.
+#[derive(Clone, Copy)]
+pub(crate) struct Product {
+    /// How its blocks are repacked, if they are.
+    pub(crate) fields: Option<&'static [Field]>,
+    /// For a few tokens, which form one tile: reads each weight once. Takes each stream's first row.
+    pub(crate) direct: Way<unsafe fn(&Call, [usize; STREAMS])>,
+    /// For many tokens: unpacks weights into the cache first. Takes the first of up to `BLOCK_ROWS` rows, and may
+    /// fill results up to the end of the last tile.
+    pub(crate) batch: Way<unsafe fn(&Call, usize)>,
+    /// Tokens in a tile of the batch kernel.
+    pub(crate) tile_tokens: usize,
+    /// The most tokens for which the direct kernel is faster.
+    pub(crate) direct_tokens: usize,
+}
+
+/// Divides `len` into equal chunks of at most `limit`, and returns their size.
+pub(crate) fn even_chunk(len: usize, limit: usize) -> usize {
+    len.div_ceil(len.div_ceil(limit).max(1)).max(1)
+}
+
+impl Product {
+    pub(crate) fn takes_activations_like(&self, other: &Product) -> bool {
+        let key =
+            |product: &Product| (product.direct.form, product.batch.form, product.tile_tokens, product.direct_tokens);
+        key(self) == key(other)
+    }
+}

@@ -1,0 +1,20 @@
+//! The CPU backend.
+//!
+//! Kernels are written once over a small set of vector operations and compiled for each instruction tier; the best
+//! tier that the CPU runs is chosen at run time. Weights are repacked as they are written, so that each vector lane
+//! holds one row.
+
+mod buffer;
+mod compile;
+mod device;
+mod isa;
+mod kernels;
+mod ops;
+mod pack;
+mod pool;
+mod stream;
+mod threads;
+mod tier;
+mod view;
+
+pub use device::CpuBackend;

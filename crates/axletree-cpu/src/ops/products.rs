@@ -1,0 +1,287 @@
+//! Matrix products, dense or by expert.
+//!
+//! The tokens are sorted into groups that share a matrix, and converted once to the kernels' form. Work items then
+//! multiply a few rows of one matrix by one group, and finish the results while they are still in the cache.
+
+use axletree_core::{Binary, Glu, Layout, Result};
+
+use super::{Context, NO_EXPERT, Needs, checked_index};
+use crate::kernels::{BLOCK_ROWS, Call, Kernels, Matrix, PRODUCT_SCRATCH, Product, STREAMS, even_chunk};
+use crate::view::View;
+
+/// The most tokens in a work item: enough to pay for unpacking weights, few enough to stay in the L2 cache.
+const BLOCK_TOKENS: usize = 132;
+const RESULT_BYTES: usize = BLOCK_TOKENS * BLOCK_ROWS * 4;
+
+/// The route of a row that has no expert. It sorts last.
+const UNROUTED: usize = usize::MAX;
+
+/// Products of one input.
+pub(crate) struct Products {
+    pub(crate) parts: Vec<Part>,
+    pub(crate) x: View,
+    pub(crate) ids: Option<View>,
+    /// Whether an earlier step left the activations in the workspace.
+    pub(crate) is_prepared: bool,
+}
+
+pub(crate) struct Part {
+    pub(crate) product: &'static Product,
+    pub(crate) weights: View,
+    pub(crate) finish: Finish,
+    pub(crate) output: View,
+}
+
+/// What happens to a product on its way to the output.
+pub(crate) enum Finish {
+    Store,
+    Add(View),
+    /// It gates the product of these weights.
+    Gate(Glu, View),
+}
+
+/// Tokens that share a matrix.
+struct Group {
+    /// The index in the stack.
+    matrix: usize,
+    /// The first in the sorted order, and the count.
+    first: usize,
+    tokens: usize,
+    /// Its first row in the activations, where groups are padded to whole tiles.
+    position: usize,
+}
+
+#[derive(Default)]
+pub(super) struct Lists {
+    /// Each expert and output row, sorted. Empty for a dense product, whose rows are in order.
+    routes: Vec<(usize, usize)>,
+    groups: Vec<Group>,
+    /// Each part and group, with the end of its work items.
+    tasks: Vec<(usize, usize, usize)>,
+}
+
+impl Lists {
+    fn output_row(&self, index: usize) -> usize {
+        self.routes.get(index).map_or(index, |&(_, row)| row)
+    }
+}
+
+pub(super) fn needs(product: &Product, weights: &Layout, output: &Layout) -> Needs {
+    let ([columns, _, a, _], output_rows) = (weights.shape(), output.rows());
+    let padding = a.saturating_mul(output.shape()[3]).min(output_rows) * (product.tile_tokens - 1);
+    Needs {
+        activations: (output_rows + padding).saturating_mul(token_bytes(product, columns)),
+        per_thread: (PRODUCT_SCRATCH + 2 * RESULT_BYTES).max(4 * columns),
+        ..Needs::default()
+    }
+}
+
+fn token_bytes(product: &Product, columns: usize) -> usize {
+    product.direct.form.row_bytes(columns).max(product.batch.form.row_bytes(columns))
+}
+
+impl Products {
+    /// The needs of the kernels that were really chosen, which differ for weights in imported memory.
+    pub(crate) fn needs(&self) -> Needs {
+        needs(self.product(), &self.parts[0].weights.layout, &self.parts[0].output.layout)
+    }
+
+    /// All parts take their activations as this does.
+    fn product(&self) -> &'static Product {
+        self.parts[0].product
+    }
+
+    pub(super) unsafe fn run(&self, context: &mut Context) -> Result<()> {
+        let positions = self.form_groups(context)?;
+        if !self.is_prepared {
+            self.prepare(context, positions);
+        }
+        let (kernels, activations, lists) = (context.kernels, context.activations, &mut *context.lists);
+        for &(_, row) in lists.routes.iter().rev().take_while(|route| route.0 == UNROUTED) {
+            for Part { output, .. } in &self.parts {
+                (0..output.shape[0]).for_each(|column| output.column(output.row(row), column).cast::<f32>().write(0.0));
+            }
+        }
+        lists.tasks.clear();
+        let mut items = 0;
+        for (group_index, group) in lists.groups.iter().enumerate() {
+            for (part_index, part) in self.parts.iter().enumerate() {
+                items += part.items(kernels, group.tokens);
+                lists.tasks.push((part_index, group_index, items));
+            }
+        }
+        let (lists, token_bytes) = (&*lists, token_bytes(self.product(), self.x.shape[0]));
+        context.threads.each_item(items, |item, scratch| {
+            let task = lists.tasks.partition_point(|&(.., end)| end <= item);
+            let (part, group, _) = lists.tasks[task];
+            let item = item - task.checked_sub(1).map_or(0, |earlier| lists.tasks[earlier].2);
+            let (part, group) = (&self.parts[part], &lists.groups[group]);
+            Item { kernels, lists, part, group, activations: activations.add(group.position * token_bytes), scratch }
+                .run(item);
+        });
+        Ok(())
+    }
+
+    /// Lists the groups, and returns the rows that they take in the activations.
+    unsafe fn form_groups(&self, context: &mut Context) -> Result<usize> {
+        let Lists { routes, groups, .. } = &mut *context.lists;
+        let ([_, _, a, b], [_, tokens, big_a, big_b]) = (self.parts[0].weights.shape, self.parts[0].output.shape);
+        routes.clear();
+        groups.clear();
+        let mut extend = |matrix, first, tokens| match groups.last_mut() {
+            Some(Group { matrix: last, tokens: count, .. }) if *last == matrix => *count += tokens,
+            _ => groups.push(Group { matrix, first, tokens, position: 0 }),
+        };
+        if let Some(ids) = &self.ids {
+            for row in 0..ids.layout.len() {
+                match ids.integer(row % ids.shape[0], [row / ids.shape[0], 0, 0]) {
+                    NO_EXPERT => routes.push((UNROUTED, row)),
+                    id => routes.push((checked_index(id, a, "expert")?, row)),
+                }
+            }
+            routes.sort_unstable();
+            routes
+                .iter()
+                .enumerate()
+                .filter(|(_, route)| route.0 != UNROUTED)
+                .for_each(|(index, route)| extend(route.0, index, 1));
+        } else {
+            for batch in 0..big_a * big_b {
+                extend(batch % big_a / (big_a / a) + batch / big_a / (big_b / b) * a, batch * tokens, tokens);
+            }
+        }
+        let mut positions = 0;
+        for group in groups {
+            group.position = positions;
+            positions += group.tokens.next_multiple_of(tile_width(self.product(), group.tokens));
+        }
+        Ok(positions)
+    }
+
+    unsafe fn prepare(&self, context: &mut Context, positions: usize) {
+        let (kernels, activations, lists, x) = (context.kernels, context.activations, &*context.lists, &self.x);
+        let (product, columns) = (self.product(), x.shape[0]);
+        let per_item = (4096 / columns.max(1)).max(1).next_multiple_of(product.tile_tokens);
+        context.threads.each_item(positions.div_ceil(per_item), |item, scratch| {
+            for position in item * per_item..positions.min((item + 1) * per_item) {
+                let group = &lists.groups[lists.groups.partition_point(|group| group.position <= position) - 1];
+                let (token, width) = (position - group.position, tile_width(product, group.tokens));
+                // Padding repeats the last token, so that no stale bytes slow the arithmetic down.
+                let mut row = lists.output_row(group.first + token.min(group.tokens - 1));
+                if let Some(ids) = self.ids.as_ref().filter(|_| x.shape[1] == 1) {
+                    row /= ids.shape[0];
+                }
+                let values = std::slice::from_raw_parts(x.read(kernels, x.row(row), columns, scratch.cast()), columns);
+                let (form, prepare) = match is_direct(product, group.tokens) {
+                    true => (product.direct.form, product.direct.prepare),
+                    false => (product.batch.form, product.batch.prepare),
+                };
+                let start =
+                    group.position * token_bytes(product, columns) + (token - token % width) * form.row_bytes(columns);
+                prepare(values, activations.add(start), token % width, width);
+            }
+        });
+    }
+}
+
+fn is_direct(product: &Product, tokens: usize) -> bool {
+    tokens <= product.direct_tokens
+}
+
+fn tile_width(product: &Product, tokens: usize) -> usize {
+    if is_direct(product, tokens) { tokens } else { product.tile_tokens }
+}
+
+impl Part {
+    /// Work items for one block of tokens.
+    fn row_items(&self, kernels: &Kernels, tokens: usize) -> usize {
+        self.weights.shape[1].div_ceil(if is_direct(self.product, tokens) {
+            STREAMS * kernels.lanes
+        } else {
+            BLOCK_ROWS
+        })
+    }
+
+    fn block_tokens(&self, tokens: usize) -> usize {
+        let width = tile_width(self.product, tokens);
+        even_chunk(tokens.div_ceil(width), BLOCK_TOKENS / width) * width
+    }
+
+    fn items(&self, kernels: &Kernels, tokens: usize) -> usize {
+        self.row_items(kernels, tokens) * tokens.div_ceil(self.block_tokens(tokens))
+    }
+}
+
+/// One thread's piece of a product.
+struct Item<'a> {
+    kernels: &'a Kernels,
+    lists: &'a Lists,
+    part: &'a Part,
+    group: &'a Group,
+    activations: *const u8,
+    scratch: *mut u8,
+}
+
+impl Item<'_> {
+    unsafe fn run(&self, item: usize) {
+        let (Part { product, weights, .. }, tokens, lanes) = (self.part, self.group.tokens, self.kernels.lanes);
+        let (rows, row_items) = (weights.shape[1], self.part.row_items(self.kernels, tokens));
+        if is_direct(product, tokens) {
+            // Each stream runs through its own quarter of the matrix, and goes on there in the next item.
+            let first_rows: [usize; STREAMS] = std::array::from_fn(|stream| (stream * row_items + item) * lanes);
+            let in_range = first_rows.map(|row| if row < rows { row } else { first_rows[0] });
+            self.multiply(self.activations, tokens, |call| (product.direct.multiply)(call, in_range));
+            for (stream, first_row) in first_rows.into_iter().enumerate().filter(|&(_, row)| row < rows) {
+                self.finish(0..tokens, stream * lanes, first_row, lanes.min(rows - first_row));
+            }
+        } else {
+            let block = self.part.block_tokens(tokens);
+            let (first_token, first_row) = (item / row_items * block, item % row_items * BLOCK_ROWS);
+            let tokens = first_token..tokens.min(first_token + block);
+            let activations = self.activations.add(first_token * product.batch.form.row_bytes(weights.shape[0]));
+            self.multiply(activations, tokens.len(), |call| (product.batch.multiply)(call, first_row));
+            self.finish(tokens, 0, first_row, BLOCK_ROWS.min(rows - first_row));
+        }
+    }
+
+    unsafe fn results(&self, which: usize) -> *mut f32 {
+        self.scratch.add(PRODUCT_SCRATCH + which * RESULT_BYTES).cast()
+    }
+
+    unsafe fn multiply(&self, activations: *const u8, tokens: usize, kernel: impl Fn(&Call)) {
+        let call = |weights: &View, results| {
+            let ([columns, rows, a, _], index) = (weights.shape, self.group.matrix);
+            let data = match index {
+                0 => weights.data,
+                _ => match self.kernels.packing(&weights.layout) {
+                    Some(packing) => weights.data.add(index * packing.matrix_bytes()),
+                    None => weights.at([0, index % a, index / a]),
+                },
+            };
+            let matrix =
+                Matrix { data, dtype: weights.dtype, columns, rows, strides: [weights.strides[0], weights.strides[1]] };
+            kernel(&Call { matrix, activations, tokens, results, scratch: self.scratch });
+        };
+        call(&self.part.weights, self.results(0));
+        if let Finish::Gate(_, up) = &self.part.finish {
+            call(up, self.results(1));
+        }
+    }
+
+    /// Moves `len` results of each token, from column `from` of the block, to the output from column `to`.
+    unsafe fn finish(&self, tokens: std::ops::Range<usize>, from: usize, to: usize, len: usize) {
+        let output = &self.part.output;
+        for (index, token) in tokens.enumerate() {
+            let (row, at) = (self.lists.output_row(self.group.first + token), index * BLOCK_ROWS + from);
+            let (results, out) = (self.results(0).add(at), output.column(output.row(row), to));
+            match &self.part.finish {
+                Finish::Store => output.store(self.kernels, out, results, len),
+                Finish::Add(addend) => {
+                    let addend = addend.row_for(output, row).cast::<f32>().add(to);
+                    (self.kernels.binary)(Binary::Add, results, addend, out.cast(), len);
+                }
+                Finish::Gate(kind, _) => (self.kernels.glu)(*kind, results, self.results(1).add(at), out.cast(), len),
+            }
+        }
+    }
+}
