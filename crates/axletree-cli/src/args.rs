@@ -4,7 +4,7 @@ use std::ffi::OsString;
 
 use clap::{Parser, Subcommand};
 
-use crate::commands::{bench, devices, metadata, perplexity, plan, run};
+use crate::commands::{bench, check, devices, metadata, perplexity, plan, plugin, run};
 
 /// llama.cpp's short flags of several letters, which clap would read as several flags.
 const LONG_SHORT_FLAGS: [(&str, &str); 10] = [
@@ -41,8 +41,12 @@ pub(crate) enum Command {
     Bench(bench::Args),
     /// Score how well a model predicts a text
     Perplexity(perplexity::Args),
+    /// Test that devices compute correctly
+    Check(check::Args),
     /// List the keys of a GGUF file
     Metadata(metadata::Args),
+    /// Print the commands that run llama.cpp on Axletree
+    Plugin(plugin::Args),
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
 }

@@ -8,6 +8,7 @@ mod failure;
 mod model_args;
 mod open;
 mod output;
+mod trace;
 mod values;
 
 use std::io;

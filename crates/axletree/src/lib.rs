@@ -13,6 +13,7 @@
 use std::sync::LazyLock;
 
 pub use axletree_core::*;
+pub use axletree_cpu::CpuBackend;
 
 /// Converting between F32 values and the block formats of [`DType`].
 pub mod quant {
@@ -49,5 +50,5 @@ pub fn registry() -> &'static Registry {
 
 /// A new registry with every built-in backend, to which you can add your own.
 pub fn new_registry() -> Registry {
-    Registry::new()
+    Registry::new().with(CpuBackend::new())
 }

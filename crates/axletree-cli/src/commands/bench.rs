@@ -2,15 +2,16 @@
 
 use std::time::Instant;
 
-use axletree::Cancel;
 use axletree::llm::Context;
+use axletree::{Cancel, Event, Summary};
 use clap::ValueEnum;
 use serde_json::{Value, json};
 
 use crate::failure::{Failure, Result};
 use crate::model_args::PlacementArgs;
 use crate::open::{load, open, place};
-use crate::output::{device_names, print_json, print_table};
+use crate::output::{device_names, print_json, print_table, status};
+use crate::trace::TraceArgs;
 use crate::values;
 
 #[derive(Debug, clap::Args)]
@@ -40,6 +41,11 @@ pub(crate) struct Args {
     /// The format of the results
     #[arg(short, long, default_value = "md", ignore_case = true)]
     output: Format,
+    /// After each test, run it once more and print each op's share of the time to standard error
+    #[arg(long)]
+    profile: bool,
+    #[command(flatten)]
+    trace: TraceArgs,
     #[command(flatten)]
     placement: PlacementArgs,
 }
@@ -78,7 +84,8 @@ pub(crate) fn run(args: &Args, cancel: &Cancel) -> Result {
     let options = args.placement.options(cancel).context_len(longest);
     let options = options.batch_len(args.batch_size.iter().copied().fold(1, usize::max));
 
-    let mut rows = Vec::new();
+    let trace = args.trace.create()?;
+    let (mut rows, mut events) = (Vec::new(), Vec::new());
     for name in &args.model {
         let file = open(name, cancel)?;
         let model = load(place(&file, &options)?)?;
@@ -96,8 +103,16 @@ pub(crate) fn run(args: &Args, cancel: &Cancel) -> Result {
                 test,
                 rates: measure(&mut context, &tokens, test, args.repetitions)?,
             });
+            if args.profile || trace.is_wanted() {
+                let timed = profile(&mut context, &tokens, test)?;
+                if args.profile {
+                    status(format_args!("{name}, {}:\n{}", test.name(), Summary::new(&timed)));
+                }
+                events.extend(timed);
+            }
         }
     }
+    trace.write(&events)?;
     match args.output {
         Format::Json => print_json(&rows.iter().map(Row::to_json).collect()),
         Format::Md => {
@@ -131,21 +146,33 @@ fn tests(args: &Args) -> Vec<Test> {
 }
 
 fn measure(context: &mut Context, tokens: &[u32], test: Test, repetitions: usize) -> Result<Vec<f64>> {
-    let (before, timed) = tokens[..test.depth + test.prompt + test.generated].split_at(test.depth);
     context.set_threads(test.threads);
     // The context holds a start of `tokens`, so what an earlier test left need not be computed again.
-    if let Some(missing @ [_, ..]) = before.get(context.tokens().len()..) {
+    if let Some(missing @ [_, ..]) = tokens[..test.depth].get(context.tokens().len()..) {
         context.eval(missing)?;
     }
-    let (step, warm_up) = if test.prompt > 0 { (test.batch, timed.len().min(test.batch)) } else { (1, 1) };
-    let rate = |context: &mut Context, tokens: &[u32]| {
-        context.truncate(test.depth);
-        let start = Instant::now();
-        tokens.chunks(step).try_for_each(|batch| context.eval(batch).map(drop))?;
-        Ok(tokens.len() as f64 / start.elapsed().as_secs_f64())
-    };
-    rate(context, &timed[..warm_up])?;
-    (0..repetitions).map(|_| rate(context, timed)).collect()
+    let warm_up = Test { prompt: test.prompt.min(test.batch), generated: test.generated.min(1), ..test };
+    rate(context, tokens, warm_up)?;
+    (0..repetitions).map(|_| rate(context, tokens, test)).collect()
+}
+
+/// Timing each op costs time, so it gets a run of its own.
+fn profile(context: &mut Context, tokens: &[u32], test: Test) -> Result<Vec<Event>> {
+    context.set_profiling(true);
+    rate(context, tokens, test)?;
+    let events = context.take_events();
+    context.set_profiling(false);
+    Ok(events)
+}
+
+fn rate(context: &mut Context, tokens: &[u32], test: Test) -> Result<f64> {
+    let tokens = &tokens[test.depth..][..test.prompt + test.generated];
+    context.truncate(test.depth);
+    let start = Instant::now();
+    for batch in tokens.chunks(if test.prompt > 0 { test.batch } else { 1 }) {
+        context.eval(batch)?;
+    }
+    Ok(tokens.len() as f64 / start.elapsed().as_secs_f64())
 }
 
 impl Row {

@@ -1,10 +1,12 @@
 //! One module for each command.
 
 pub(crate) mod bench;
+pub(crate) mod check;
 pub(crate) mod devices;
 pub(crate) mod metadata;
 pub(crate) mod perplexity;
 pub(crate) mod plan;
+pub(crate) mod plugin;
 pub(crate) mod run;
 
 use axletree::Cancel;
@@ -21,7 +23,9 @@ pub(crate) fn dispatch(command: Command, cancel: &Cancel) -> Result {
         Command::Plan(args) => plan::run(&args, cancel),
         Command::Bench(args) => bench::run(&args, cancel),
         Command::Perplexity(args) => perplexity::run(&args, cancel),
+        Command::Check(args) => check::run(&args, cancel),
         Command::Metadata(args) => metadata::run(&args),
+        Command::Plugin(args) => plugin::run(&args),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "axletree", &mut script);

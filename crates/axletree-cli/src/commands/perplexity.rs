@@ -9,6 +9,7 @@ use crate::failure::Result;
 use crate::model_args::ModelArgs;
 use crate::open::{load, open, place};
 use crate::output::{print_line, status};
+use crate::trace::TraceArgs;
 use crate::values;
 
 const DEFAULT_CHUNK_LEN: usize = 512;
@@ -24,10 +25,13 @@ pub(crate) struct Args {
     #[arg(long, value_name = "N", default_value = "all", value_parser = values::limit, allow_negative_numbers = true)]
     chunks: usize,
     #[command(flatten)]
+    trace: TraceArgs,
+    #[command(flatten)]
     model: ModelArgs,
 }
 
 pub(crate) fn run(args: &Args, cancel: &Cancel) -> Result {
+    let trace = args.trace.create()?;
     let text = read_text(&args.file)?;
     let file = open(&args.model.model, cancel)?;
     let options = args.model.options(cancel).context_len(args.model.ctx_size.unwrap_or(DEFAULT_CHUNK_LEN));
@@ -36,9 +40,11 @@ pub(crate) fn run(args: &Args, cancel: &Cancel) -> Result {
     tokens.truncate(args.chunks.saturating_mul(placement.context_len()));
 
     let (chunks, mut done) = (tokens.len() / placement.context_len(), 0);
-    let perplexity = load(placement)?.context()?.perplexity(&tokens, |so_far| {
+    let report = |so_far: f64| {
         done += 1;
         status(format_args!("chunk {done} of {chunks}: {so_far:.4}"));
-    })?;
+    };
+    let mut context = load(placement)?.context()?;
+    let perplexity = trace.record(&mut context, |context| Ok(context.perplexity(&tokens, report)?))?;
     print_line(format_args!("PPL = {perplexity:.4}"))
 }

@@ -2,6 +2,7 @@
 
 use std::io::{self, IsTerminal, Write};
 use std::path::PathBuf;
+use std::thread;
 use std::time::{Duration, Instant};
 
 use axletree::Cancel;
@@ -11,6 +12,7 @@ use crate::failure::{Failure, Result};
 use crate::model_args::ModelArgs;
 use crate::open::{load, open, place};
 use crate::output::{device_names, notice, print, status};
+use crate::trace::TraceArgs;
 use crate::values;
 
 #[derive(Debug, clap::Args)]
@@ -31,6 +33,8 @@ pub(crate) struct Args {
     #[arg(short, long, alias = "predict", value_name = "N", default_value = "all")]
     #[arg(value_parser = values::limit, allow_negative_numbers = true)]
     n_predict: usize,
+    #[command(flatten)]
+    trace: TraceArgs,
     #[command(flatten)]
     model: ModelArgs,
     #[command(flatten)]
@@ -58,9 +62,14 @@ struct SamplingArgs {
 }
 
 pub(crate) fn run(args: &Args, cancel: &Cancel) -> Result {
+    let trace = args.trace.create()?;
     let text = prompt_text(args)?;
     let file = open(&args.model.model, cancel)?;
-    let placement = place(&file, &args.model.options(cancel))?;
+    // Building the tokenizer and waking a GPU can each take a tenth of a second.
+    let placement = thread::scope(|scope| {
+        let _ = thread::Builder::new().spawn_scoped(scope, || file.tokenizer());
+        place(&file, &args.model.options(cancel))
+    })?;
     let tokenizer = file.tokenizer()?;
     let prompt = text.map(|text| encode(args, tokenizer, text)).transpose()?;
     match &prompt {
@@ -74,11 +83,13 @@ pub(crate) fn run(args: &Args, cancel: &Cancel) -> Result {
     let SamplingArgs { temp, top_k, top_p, min_p, seed } = args.sampling;
     let sampler = Sampler::default().temperature(temp).top_k(top_k).top_p(top_p).min_p(min_p);
     let sampler = seed.into_iter().fold(sampler, Sampler::seed);
-    let mut speaker = Speaker { context: load(placement)?.context()?, sampler, limit: args.n_predict };
-    match prompt {
-        Some(prompt) => speaker.answer(&prompt).map(drop),
-        None => chat(args, tokenizer, &mut speaker),
-    }
+    trace.record(&mut load(placement)?.context()?, |context| {
+        let mut speaker = Speaker { context, sampler, limit: args.n_predict };
+        match prompt {
+            Some(prompt) => speaker.answer(&prompt).map(drop),
+            None => chat(args, tokenizer, &mut speaker),
+        }
+    })
 }
 
 fn prompt_text(args: &Args) -> Result<Option<String>> {
@@ -105,7 +116,7 @@ fn encode(args: &Args, tokenizer: &Tokenizer, text: String) -> Result<Vec<u32>> 
     Ok(tokenizer.encode(&text)?)
 }
 
-fn chat(args: &Args, tokenizer: &Tokenizer, speaker: &mut Speaker) -> Result {
+fn chat(args: &Args, tokenizer: &Tokenizer, speaker: &mut Speaker<'_>) -> Result {
     let mut messages: Vec<_> = args.system_prompt.iter().map(Message::system).collect();
     let first_turn = messages.len();
     status("Type a message, or Ctrl-D to end.");
@@ -127,13 +138,13 @@ fn chat(args: &Args, tokenizer: &Tokenizer, speaker: &mut Speaker) -> Result {
     }
 }
 
-struct Speaker {
-    context: Context,
+struct Speaker<'a> {
+    context: &'a mut Context,
     sampler: Sampler,
     limit: usize,
 }
 
-impl Speaker {
+impl Speaker<'_> {
     /// Streams the answer, and then says where and how fast it was made.
     fn answer(&mut self, prompt: &[u32]) -> Result<String> {
         let start = Instant::now();

@@ -3,13 +3,13 @@
 
 use axletree_core::{Device, Error, ErrorKind, Fallback, Op, Result};
 
-use super::Arrangement;
+use super::arrangement::{Arrangement, Home};
 use super::capacity::Capacities;
 use super::request::{Request, names};
 use super::usage::{self, DeviceUse};
-use crate::ModelOptions;
 use crate::errors::unsupported;
 use crate::inventory::Inventory;
+use crate::{ModelOptions, SplitMode};
 
 #[derive(Clone, Debug)]
 pub(super) struct Fit {
@@ -26,7 +26,8 @@ pub(super) struct Fitter<'a> {
     pub(super) capacities: &'a Capacities,
     pub(super) options: &'a ModelOptions,
     /// The items that stay on one device wherever their unit goes.
-    pub(super) pins: Vec<Option<Device>>,
+    pub(super) pins: Vec<Option<Home>>,
+    pub(super) rows: Option<Home>,
     /// The most working memory that each device has been seen to need.
     reserves: Vec<(Device, u64)>,
     may_borrow: bool,
@@ -41,15 +42,15 @@ impl<'a> Fitter<'a> {
         request: &'a Request,
         capacities: &'a Capacities,
         options: &'a ModelOptions,
-    ) -> Self {
+    ) -> Result<Self> {
         let pins = inventory.items.iter().enumerate().map(|(index, item)| {
             let mut overrides = request.overrides.iter().filter(|_| index < inventory.weight_count());
             overrides
                 .find(|(pattern, _)| pattern.is_match(&item.name).unwrap_or(false))
-                .map(|(_, device)| device.clone())
+                .map(|(_, device)| Home::Whole(device.clone()))
         });
         let (reserves, declined, oversized) = Default::default();
-        Fitter {
+        let fitter = Fitter {
             inventory,
             request,
             capacities,
@@ -59,7 +60,9 @@ impl<'a> Fitter<'a> {
             may_borrow: true,
             declined,
             oversized,
-        }
+            rows: None,
+        };
+        Ok(Fitter { rows: fitter.row_split()?, ..fitter })
     }
 
     /// Each round pins a tensor, raises a reserve or gives up borrowing, so the rounds end.
@@ -74,10 +77,11 @@ impl<'a> Fitter<'a> {
             if self.pin_declined(plan.fallbacks()) {
                 continue;
             }
-            let mut uses = usage::count(self.inventory, &arrangement, &plan, &self.request.cpu);
+            let mut uses = usage::count(self.inventory, &arrangement, &plan, &self.request.cpu)?;
             for used in &mut uses {
                 used.capacity = self.capacities.of(&used.device)?;
-                used.layers = (0..self.inventory.layers()).filter(|layer| units[layer + 1] == used.device).collect();
+                used.layers =
+                    (0..self.inventory.layers()).filter(|layer| units[layer + 1].involves(&used.device)).collect();
             }
             let overfull: Vec<_> =
                 uses.iter().filter(|used| used.capacity.is_some_and(|most| used.total() > most)).collect();
@@ -94,14 +98,16 @@ impl<'a> Fitter<'a> {
         self.reserves.iter().filter(|(known, _)| known == device).map(|&(_, bytes)| bytes).max().unwrap_or(0)
     }
 
-    fn arrange(&self, units: &[Device]) -> Arrangement {
+    fn arrange(&self, units: &[Home]) -> Arrangement {
         let Request { cpu, groups, main, .. } = self.request;
         let items = self.inventory.items.iter().zip(&self.pins);
-        let homes: Vec<Device> = items.map(|(item, pin)| pin.as_ref().unwrap_or(&units[item.unit]).clone()).collect();
-        // With nothing else on a GPU, a large batch can still borrow the main one.
-        let lender = main.iter().filter(|_| self.may_borrow && homes.iter().all(|home| home == cpu));
+        let homes: Vec<Home> = items.map(|(item, pin)| pin.as_ref().unwrap_or(&units[item.unit]).clone()).collect();
+        let used = || homes.iter().map(Home::device);
+        // With nothing on a GPU, a large batch can still borrow the main one.
+        let lender = main.iter().filter(|_| self.may_borrow && used().all(|device| device == cpu));
+        let ranked = self.rows.iter().map(Home::device).chain(groups.iter().flatten());
         let mut devices: Vec<Device> = Vec::new();
-        for device in lender.chain(groups.iter().flatten().filter(|device| homes.contains(device))).chain(&homes) {
+        for device in lender.chain(ranked.filter(|&device| used().any(|used| used == device))).chain(used()) {
             if device != cpu && !devices.contains(device) {
                 devices.push(device.clone());
             }
@@ -114,7 +120,8 @@ impl<'a> Fitter<'a> {
     fn pin_oversized(&mut self, arrangement: &Arrangement) -> Result<bool> {
         let before = self.oversized.len();
         for ((item, home), pin) in self.inventory.items.iter().zip(&arrangement.homes).zip(&mut self.pins) {
-            let (bytes, limit) = (home.buffer_type().padded_size(&item.layout), home.buffer_type().info().max_size);
+            let (memory, home) = (home.memory(&item.layout), home.device());
+            let (bytes, limit) = (memory.padded_size(&item.layout), memory.info().max_size);
             if bytes > limit {
                 let reason = format!(
                     "{} takes {bytes} bytes, more than the largest buffer of {}, {limit}",
@@ -124,7 +131,7 @@ impl<'a> Fitter<'a> {
                 if *home == self.request.cpu {
                     return Err(Error::new(ErrorKind::OutOfMemory, reason));
                 }
-                *pin = Some(self.request.cpu.clone());
+                *pin = Some(Home::Whole(self.request.cpu.clone()));
                 self.oversized.push(reason);
             }
         }
@@ -143,7 +150,7 @@ impl<'a> Fitter<'a> {
             };
             let item = self.inventory.items.iter().position(|item| item.name == fallback.label);
             if let Some(item) = item.filter(|&item| self.pins[item].is_none()) {
-                self.pins[item..item + count].fill(Some(fallback.actual.clone()));
+                self.pins[item..item + count].fill(Some(Home::Whole(fallback.actual.clone())));
                 self.declined.push(fallback.clone());
             }
         }
@@ -166,17 +173,20 @@ impl<'a> Fitter<'a> {
         self,
         arrangement: Arrangement,
         uses: Vec<DeviceUse>,
-        units: &[Device],
+        units: &[Home],
         remaining: &[Fallback],
     ) -> Result<Fit> {
         let layers = self.inventory.layers();
-        let offloaded_layers = units[1..=layers].iter().filter(|&device| *device != self.request.cpu).count();
+        let offloaded_layers = units[1..=layers].iter().filter(|home| *home.device() != self.request.cpu).count();
         let fallbacks = [&self.declined, remaining].concat();
 
         let missing_gpu = self.request.missing_gpu.as_ref();
         let mut notices: Vec<_> =
             missing_gpu.iter().filter(|gpu| gpu.was_asked_for).map(|gpu| gpu.notice.clone()).collect();
         notices.extend(self.capacities.failures());
+        if self.options.split_mode == SplitMode::Row && self.rows.is_none() && missing_gpu.is_none() {
+            notices.push("rows are not split, since only one device can take them".to_owned());
+        }
         notices.extend(self.spill_notice(units, layers - offloaded_layers));
         notices.extend(summary(&self.oversized, "tensors are kept on the CPU"));
         notices.extend(summary(&fallbacks, "ops leave their device"));
@@ -194,11 +204,11 @@ impl<'a> Fitter<'a> {
         Ok(Fit { arrangement, uses, fallbacks, notices, offloaded_layers })
     }
 
-    fn spill_notice(&self, units: &[Device], spilled_layers: usize) -> Option<String> {
+    fn spill_notice(&self, units: &[Home], spilled_layers: usize) -> Option<String> {
         let (gpus, cpu) = (self.request.groups.concat(), &self.request.cpu);
         let was_chosen = gpus.is_empty() || gpus.contains(cpu) || self.options.gpu_layers.is_some();
         let mut items = self.inventory.items.iter().zip(&self.pins);
-        if was_chosen || !items.any(|(item, pin)| pin.is_none() && units[item.unit] == *cpu) {
+        if was_chosen || !items.any(|(item, pin)| pin.is_none() && units[item.unit].device() == cpu) {
             return None;
         }
         let what = match spilled_layers {

@@ -3,6 +3,7 @@
 //! `request` resolves the user's choices, `assign` gives layers to devices with `balance`, and `fit` repeats that until
 //! the graph's own memory fits too.
 
+mod arrangement;
 mod assign;
 mod balance;
 mod capacity;
@@ -12,14 +13,15 @@ mod usage;
 
 use std::ops::Range;
 
-use axletree_core::{Device, ErrorKind, Fallback, Plan, PlanOptions, Registry, Result, Route, Tensor, Value};
+use axletree_core::{Error, ErrorKind, Fallback, Plan, Registry, Result, Route, Tensor, Value};
 
 pub use usage::DeviceUse;
 
 use crate::errors::invalid_input;
-use crate::graph::{self, Ports};
+use crate::graph::Ports;
 use crate::inventory::{CACHE_STEP, Inventory};
 use crate::{Model, ModelFile, ModelOptions};
+use arrangement::Arrangement;
 use capacity::Capacities;
 use fit::{Fit, Fitter};
 use request::Request;
@@ -32,25 +34,6 @@ pub struct Placement {
     fit: Fit,
 }
 
-/// The choices from which a graph's plan follows.
-#[derive(Clone, Debug)]
-struct Arrangement {
-    /// The device of each item in the inventory.
-    homes: Vec<Device>,
-    /// Best first, and the CPU last.
-    devices: Vec<Device>,
-    may_borrow: bool,
-}
-
-impl Arrangement {
-    fn plan(&self, inventory: &Inventory) -> Result<(Plan, Ports, Value)> {
-        let memories: Vec<_> = self.homes.iter().map(|device| device.buffer_type().clone()).collect();
-        let (graph, ports, logits) = graph::build(inventory, &memories)?;
-        let plan = Plan::with_options(graph, &self.devices, &PlanOptions::default().borrow(self.may_borrow))?;
-        Ok((plan, ports, logits))
-    }
-}
-
 impl Placement {
     /// Fits the model's weights, one full context and the graph's working memory to the registry's devices.
     ///
@@ -60,12 +43,12 @@ impl Placement {
         let capacities = Capacities::new(registry, options)?;
         let attempt = |options: &ModelOptions| {
             let inventory = Inventory::new(file, options)?;
-            let fit = Fitter::new(&inventory, &request, &capacities, options).fit()?;
+            let fit = Fitter::new(&inventory, &request, &capacities, options)?.fit()?;
             Ok(Placement { inventory, options: options.clone(), fit })
         };
-        attempt(options).map_err(|error: axletree_core::Error| match (error.kind(), Inventory::new(file, options)) {
+        attempt(options).map_err(|error: Error| match (error.kind(), Inventory::new(file, options)) {
             (ErrorKind::OutOfMemory, Ok(inventory)) => {
-                axletree_core::Error::new(error.kind(), format!("{error}; {}", remedy(&inventory, options, attempt)))
+                Error::new(error.kind(), format!("{error}; {}", remedy(&inventory, options, attempt)))
             }
             _ => error,
         })
@@ -136,14 +119,14 @@ impl Placement {
         self.fit.arrangement.plan(&self.inventory)
     }
 
-    /// Allocates these items of the inventory, each device's together.
+    /// Allocates these items of the inventory, together where they share a kind of memory.
     pub(crate) fn allocate(&self, items: Range<usize>) -> Result<Vec<Tensor>> {
-        let Arrangement { homes, devices, .. } = &self.fit.arrangement;
-        let mut tensors = Vec::new();
-        for device in devices {
-            let own: Vec<usize> = items.clone().filter(|&item| homes[item] == *device).collect();
+        let memories = self.fit.arrangement.memories(&self.inventory);
+        let (mut left, mut tensors): (Vec<usize>, Vec<_>) = (items.collect(), Vec::new());
+        while let Some(memory) = left.first().map(|&item| &memories[item]) {
+            let own: Vec<usize> = left.extract_if(.., |item| memories[*item] == *memory).collect();
             let layouts: Vec<_> = own.iter().map(|&item| self.inventory.items[item].layout).collect();
-            tensors.extend(own.into_iter().zip(device.buffer_type().tensors(&layouts)?));
+            tensors.extend(own.into_iter().zip(memory.tensors(&layouts)?));
         }
         tensors.sort_by_key(|&(item, _)| item);
         Ok(tensors.into_iter().map(|(_, tensor)| tensor).collect())

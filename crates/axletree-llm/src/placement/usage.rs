@@ -1,6 +1,6 @@
 //! Counts what an arrangement takes on each device.
 
-use axletree_core::{Device, Plan};
+use axletree_core::{Device, Plan, Result};
 
 use super::Arrangement;
 use crate::inventory::Inventory;
@@ -37,7 +37,12 @@ impl DeviceUse {
 }
 
 /// Layers and capacities are for the caller to fill in.
-pub(super) fn count(inventory: &Inventory, arrangement: &Arrangement, plan: &Plan, cpu: &Device) -> Vec<DeviceUse> {
+pub(super) fn count(
+    inventory: &Inventory,
+    arrangement: &Arrangement,
+    plan: &Plan,
+    cpu: &Device,
+) -> Result<Vec<DeviceUse>> {
     let mut uses: Vec<DeviceUse> = Vec::new();
     let mut add = |device: &Device, bytes: u64, field: fn(&mut DeviceUse) -> &mut u64| {
         let index = uses.iter().position(|used| used.device == *device).unwrap_or_else(|| {
@@ -59,12 +64,10 @@ pub(super) fn count(inventory: &Inventory, arrangement: &Arrangement, plan: &Pla
         add(device, 0, |used| &mut used.weights);
     }
     for (index, (item, home)) in inventory.items.iter().zip(&arrangement.homes).enumerate() {
-        let bytes = home.buffer_type().allocated_size(&item.layout) as u64;
-        add(
-            home,
-            bytes,
-            if index < inventory.weight_count() { |used| &mut used.weights } else { |used| &mut used.cache },
-        );
+        let is_weight = index < inventory.weight_count();
+        for (device, bytes) in home.bytes(&item.layout)? {
+            add(&device, bytes, if is_weight { |used| &mut used.weights } else { |used| &mut used.cache });
+        }
     }
     for memory in plan.memory() {
         let device = memory.device.as_ref().unwrap_or(cpu);
@@ -72,5 +75,6 @@ pub(super) fn count(inventory: &Inventory, arrangement: &Arrangement, plan: &Pla
     }
     add(cpu, inventory.host_bytes(), |used| &mut used.arena);
     uses.retain(|used| used.total() > 0);
-    uses
+    uses.sort_by_key(|used| used.device == *cpu);
+    Ok(uses)
 }

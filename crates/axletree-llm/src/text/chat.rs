@@ -64,6 +64,10 @@ fn environment() -> Result<Environment<'static>, minijinja::Error> {
     environment.add_function("raise_exception", |message: String| {
         Err::<(), _>(minijinja::Error::new(ErrorKind::InvalidOperation, message))
     });
+    environment.add_function("strftime_now", |format: String| {
+        jiff::fmt::strtime::format(format, jiff::Timestamp::now())
+            .map_err(|error| minijinja::Error::new(ErrorKind::InvalidOperation, error.to_string()))
+    });
     Ok(environment)
 }
 
@@ -80,6 +84,11 @@ mod tests {
     fn python_habits_work_and_content_stays_text() {
         let source = "{{ bos_token }}\n  {% for m in messages %}\n{{ m['content'].strip() }}{% break %}{% endfor %}";
         assert_eq!(render(source, " {{ 1 + 1 }} <b> ").unwrap(), "<s>\n{{ 1 + 1 }} <b>");
+    }
+
+    #[test]
+    fn the_date_can_be_asked_for() {
+        assert!(render("{{ strftime_now('%Y') }}", "").unwrap().parse::<u32>().unwrap() > 2020);
     }
 
     #[test]

@@ -39,6 +39,8 @@ pub struct Tokenizer {
     merges: Merges,
     words: Words,
     whole_words: bool,
+    /// Whether no token reaches over the start of a word, so that words can be merged one by one.
+    words_stay_apart: bool,
     compose: bool,
     added_begin: Option<u32>,
     added_end: Option<u32>,
@@ -83,6 +85,7 @@ impl Tokenizer {
             printed_starts,
             words,
             whole_words: vocabulary.whole_words,
+            words_stay_apart: vocabulary.pieces.iter().all(|piece| word_starts(&piece.text).next().is_none()),
             compose: vocabulary.compose,
             added_begin: begin.filter(|_| vocabulary.add_begin),
             added_end: end.filter(|_| vocabulary.add_end),
@@ -209,11 +212,20 @@ impl Tokenizer {
         if is_padded {
             text.insert_str(0, SPACE);
         }
-        self.merges.apply(&text, &self.ids, |symbol, token| match token {
-            Some(token) => tokens.push(token),
-            None => tokens.extend(symbol.bytes().filter_map(|byte| self.ids.get(&*format!("<0x{byte:02X}>")))),
-        });
+        let mut start = 0;
+        for end in word_starts(&text).filter(|_| self.words_stay_apart).chain([text.len()]) {
+            self.merges.apply(&text[start..end], &self.ids, |symbol, token| match token {
+                Some(token) => tokens.push(token),
+                None => tokens.extend(symbol.bytes().filter_map(|byte| self.ids.get(&*format!("<0x{byte:02X}>")))),
+            });
+            start = end;
+        }
     }
+}
+
+/// Where a run of spaces follows something else.
+fn word_starts(text: &str) -> impl Iterator<Item = usize> {
+    text.match_indices('▁').map(|(at, _)| at).filter(|&at| at > 0 && !text[..at].ends_with(SPACE))
 }
 
 impl fmt::Debug for Tokenizer {

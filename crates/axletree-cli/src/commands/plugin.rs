@@ -1,0 +1,82 @@
+//! `axletree plugin`
+
+use std::path::{Path, PathBuf};
+
+use crate::failure::{Failure, Result};
+use crate::output::print;
+
+const FILE: &str = "libggml-axletree.so";
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Args {
+    /// The plugin file [default: libggml-axletree.so beside this program]
+    file: Option<PathBuf>,
+}
+
+pub(crate) fn run(args: &Args) -> Result {
+    if cfg!(not(unix)) {
+        return Err(Failure::Error("the llama.cpp plugin is built only for Linux and macOS".into()));
+    }
+    let file = match &args.file {
+        Some(file) => std::path::absolute(file)?,
+        None => std::env::current_exe()?.with_file_name(FILE),
+    };
+    if !file.is_file() {
+        return Err(Failure::Error(format!(
+            "there is no {}; run `cargo build --release` in Axletree's source, and copy target/release/{FILE} there",
+            file.display()
+        )));
+    }
+    let names = axletree::registry().ranked().into_iter().map(|device| match device.name() {
+        "CPU" => "Axletree".into(),
+        name => format!("Axletree-{name}"),
+    });
+    print(instructions(&file, &names.collect::<Vec<String>>())?)
+}
+
+fn instructions(file: &Path, devices: &[String]) -> Result<String> {
+    let path = file.to_str().ok_or_else(|| Failure::Error(format!("move {} to a UTF-8 path", file.display())))?;
+    let Some(best) = devices.first() else {
+        return Err(Failure::Error("no device can be used; `axletree devices` says why".into()));
+    };
+    let (shell_path, python_path) = (path.replace('\'', r"'\''"), serde_json::Value::from(path));
+    let devices = devices.join(", ");
+    Ok(format!(
+        "\
+# llama.cpp. Most tools ignore the variable unless a device is named, so keep -dev.
+# Devices: {devices}
+export GGML_BACKEND_PATH='{shell_path}'
+llama-server -dev {best} -m MODEL.gguf
+llama-completion -dev {best} -m MODEL.gguf -p Hello
+llama-bench -dev {best} -fa 1 -m MODEL.gguf
+
+# llama-cpp-python ignores the variable, so load the file before the first model:
+import llama_cpp, llama_cpp._ggml
+llama_cpp._ggml.libggml.ggml_backend_load({python_path}.encode())
+model = llama_cpp.Llama(\"MODEL.gguf\", n_gpu_layers=-1, flash_attn=True)
+"
+    ))
+}
+
+#[cfg(all(test, unix))]
+mod tests {
+    use std::process::Command;
+
+    use super::*;
+
+    #[test]
+    fn the_shell_reads_an_awkward_path_back() {
+        let path = "/it's a \"$(path)\"/libggml-axletree.so";
+        let text = instructions(Path::new(path), &["Axletree-CUDA0".into(), "Axletree".into()]).unwrap();
+        assert!(text.contains("llama-server -dev Axletree-CUDA0 -m"));
+        let export = text.lines().find(|line| line.starts_with("export")).unwrap();
+        let shell = Command::new("sh").arg("-c").arg(format!("{export}; printf %s \"$GGML_BACKEND_PATH\"")).output();
+        assert_eq!(shell.unwrap().stdout, path.as_bytes());
+    }
+
+    #[test]
+    fn a_missing_file_gets_one_line_with_the_remedy() {
+        let Err(Failure::Error(message)) = run(&Args { file: Some("absent.so".into()) }) else { panic!() };
+        assert!(message.contains("cargo build --release") && !message.contains('\n'), "{message}");
+    }
+}

@@ -1,0 +1,192 @@
+//! The command, as a user or a script runs it.
+
+#[path = "../../axletree/tests/llm/support/gguf.rs"]
+#[allow(dead_code, reason = "the library's tests use the rest")]
+mod gguf;
+
+use std::fs;
+use std::io::{BufRead, BufReader, Read};
+use std::process::{Command, Stdio};
+
+use serde_json::Value;
+use tempfile::TempDir;
+
+use gguf::{Gguf, number};
+
+/// A folder with `tiny.gguf`, in which commands run offline.
+struct Desk(TempDir);
+
+struct Outcome {
+    status: Option<i32>,
+    stdout: String,
+    stderr: String,
+}
+
+impl Desk {
+    fn new() -> Desk {
+        let folder = TempDir::new().unwrap();
+        Gguf::tiny().write(folder.path(), "tiny.gguf");
+        Desk(folder)
+    }
+
+    fn write(&self, name: &str, bytes: impl AsRef<[u8]>) {
+        fs::write(self.0.path().join(name), bytes).unwrap();
+    }
+
+    fn command(&self, line: &str) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_axletree"));
+        command.args(line.split(' ')).current_dir(self.0.path()).stdin(Stdio::null());
+        command.env("HF_HUB_OFFLINE", "1").env("HF_HUB_CACHE", self.0.path());
+        command
+    }
+
+    fn run(&self, line: &str) -> Outcome {
+        let output = self.command(line).output().unwrap();
+        let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+        Outcome { status: output.status.code(), stdout, stderr }
+    }
+
+    #[track_caller]
+    fn succeed(&self, line: &str) -> Outcome {
+        let outcome = self.run(line);
+        assert_eq!(outcome.status, Some(0), "{line}: {}", outcome.stderr);
+        outcome
+    }
+
+    fn json(&self, line: &str) -> Value {
+        serde_json::from_str(&self.succeed(line).stdout).unwrap()
+    }
+}
+
+#[test]
+fn run_is_repeatable_and_ends_with_the_device_and_the_speed() {
+    let desk = Desk::new();
+    let answer = |seed: u32| desk.succeed(&format!("run -m tiny.gguf -dev cpu -p hello -n 20 --temp 5 --seed {seed}"));
+    let first = answer(1);
+    assert!(first.stdout == answer(1).stdout && first.stdout != answer(2).stdout);
+    let [summary] = first.stderr.lines().collect::<Vec<_>>()[..] else { panic!("{}", first.stderr) };
+    assert!(summary.starts_with("CPU (") && summary.ends_with("tokens/s"), "{summary}");
+}
+
+#[test]
+fn a_byte_order_mark_and_crlf_change_nothing() {
+    let desk = Desk::new();
+    let text = "één regel\n第二行\n".repeat(8);
+    desk.write("clean.txt", &text);
+    desk.write("saved.txt", format!("\u{FEFF}{}", text.replace('\n', "\r\n")));
+    for command in ["perplexity -c 64", "run --raw -n 8 --temp 0"] {
+        let result = |file| desk.succeed(&format!("{command} -m tiny.gguf -f {file}")).stdout;
+        assert_eq!(result("clean.txt"), result("saved.txt"));
+    }
+    assert!(desk.succeed("perplexity -m tiny.gguf -f clean.txt -c 64 --chunks 1").stdout.starts_with("PPL = "));
+}
+
+#[test]
+fn a_failure_is_one_line_and_status_1() {
+    let desk = Desk::new();
+    desk.write("cut.gguf", &Gguf::tiny().bytes()[..99_999]);
+    desk.write("short.txt", "too short");
+    let cases = [
+        ("run -m missing.gguf -p hi", "missing.gguf"),
+        ("run -m owner/name -p hi", "HF_HUB_OFFLINE"),
+        ("run -m cut.gguf -p hi", "cut off"),
+        ("run -m tiny.gguf -p hello -c 4", "the context holds 4"),
+        ("run -m tiny.gguf", "prompt is empty"),
+        ("run -m tiny.gguf -p hi -dev CPU --memory-budget CPU=1kB", "bytes short"),
+        ("run -m tiny.gguf -p hi -dev CPU -ngl 99 --strict", "strict"),
+        ("run -m tiny.gguf -p hi -dev XPU", "the devices are"),
+        ("run -m tiny.gguf -p hi --trace no/folder.json", "trace"),
+        ("plan -m random:8B:F32 -c 16000000 -dev CPU", "not enough memory"),
+        ("bench -m random:9B", "1.7B"),
+        ("perplexity -m tiny.gguf -f short.txt -dev CPU", "fewer than one context"),
+        ("check -dev CPU --filter nonsense", "no case"),
+    ];
+    for (line, cause) in cases {
+        let Outcome { status, stdout, stderr } = desk.run(line);
+        assert_eq!((status, stdout.as_str(), stderr.lines().count()), (Some(1), "", 1), "{line}: {stderr}");
+        assert!(stderr.starts_with("error: ") && stderr.contains(cause), "{line}: {stderr}");
+    }
+}
+
+#[test]
+fn bad_usage_is_status_2() {
+    let desk = Desk::new();
+    for (line, hint) in [("run", "--model"), ("run -m x --quantize q9", "Q8_0"), ("plan -m x -ts 3,x", "number")] {
+        let outcome = desk.run(line);
+        assert!(outcome.status == Some(2) && outcome.stderr.contains(hint), "{line}: {}", outcome.stderr);
+    }
+}
+
+#[test]
+fn devices_and_plan_print_json() {
+    let desk = Desk::new();
+    let listed = desk.json("devices --json");
+    assert!(
+        listed["devices"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .any(|device| device["name"] == "CPU" && device["backend"] == "CPU")
+    );
+    assert!(listed["skipped"].is_array());
+
+    let plan = desk.json("plan -m tiny.gguf -dev CPU -c 256 -ctk Q8_0 --json");
+    assert_eq!(plan["devices"][0]["layers"], serde_json::json!([0, 1]));
+    assert_eq!(plan["devices"][0]["cache_bytes"], 2 * 256 * (34 + 64));
+    assert_eq!(plan["token"]["runs"].as_array().unwrap().len(), 1);
+    assert!(desk.succeed("plan -m tiny.gguf -dev CPU").stdout.contains("| CPU    | 0-1"));
+}
+
+#[test]
+fn bench_measures_every_combination() {
+    let rows = Desk::new().json("bench -m random:tiny:q4_k -p 4,0 -n 2 -d 0,3 -b 2,4 -t 1 -r 2 -o json");
+    let tests: Vec<_> = (rows.as_array().unwrap().iter())
+        .inspect(|row| assert!(row["avg_ts"].as_f64().unwrap() > 0.0 && row["stddev_ts"].is_f64()))
+        .map(|row| ["n_batch", "n_depth", "n_prompt", "n_gen"].map(|key| row[key].to_string()).concat())
+        .collect();
+    assert_eq!(tests, ["2040", "2002", "2340", "2302", "4040", "4002", "4340", "4302"]);
+}
+
+#[test]
+fn a_profile_and_a_trace_name_the_ops() {
+    let desk = Desk::new();
+    let outcome = desk.succeed("bench -m random:tiny:q8_0 -dev CPU -p 4 -n 0 -r 1 --profile --trace bench.json");
+    assert!(outcome.stderr.contains("matmul Q8_0") && outcome.stderr.contains("GB/s"), "{}", outcome.stderr);
+    desk.succeed("run -m tiny.gguf -dev CPU -p hi -n 2 --trace run.json");
+    for name in ["bench.json", "run.json"] {
+        let trace: Value = serde_json::from_slice(&fs::read(desk.0.path().join(name)).unwrap()).unwrap();
+        assert!(trace.to_string().contains("blk.1.ffn_down"));
+    }
+}
+
+#[test]
+fn check_metadata_and_completions_work() {
+    let desk = Desk::new();
+    assert!(desk.succeed("check -dev cpu --filter rms_norm").stdout.contains(" 0 failed"));
+    assert!(desk.succeed("check -dev cpu -m tiny.gguf").stdout.contains("CPU: passed"));
+    assert!(desk.succeed("metadata -m tiny.gguf").stdout.contains("llama.block_count = 2"));
+    assert!(desk.succeed("completions bash").stdout.contains("--tensor-split"));
+}
+
+#[test]
+fn a_closed_output_ends_quietly() {
+    let (reader, writer) = std::io::pipe().unwrap();
+    drop(reader);
+    let output = Desk::new().command("run -m tiny.gguf -dev CPU -p hi").stdout(writer).output().unwrap();
+    assert_eq!((output.status.code(), output.stderr.as_slice()), (Some(0), &[][..]));
+}
+
+#[cfg(unix)]
+#[test]
+fn ctrl_c_is_status_130() {
+    let desk = Desk::new();
+    Gguf::tiny().with("llama.context_length", number(8)).write(desk.0.path(), "short.gguf");
+    // The notice about the context's length says that the handler is in place.
+    let mut command = desk.command("bench -m short.gguf -dev CPU -p 2000 -n 0 -r 1000000 -t 1");
+    let mut child = command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
+    let (mut stderr, mut text) = (BufReader::new(child.stderr.take().unwrap()), String::new());
+    stderr.read_line(&mut text).unwrap();
+    assert!(Command::new("sh").args(["-c", &format!("kill -INT {}", child.id())]).status().unwrap().success());
+    stderr.read_to_string(&mut text).unwrap();
+    assert_eq!((child.wait().unwrap().code(), text.lines().count()), (Some(130), 1), "{text}");
+}

@@ -1,0 +1,72 @@
+//! The choices from which a graph's plan follows.
+
+use axletree_core::{BufferType, Device, Layout, Plan, PlanOptions, Result, Split, Value};
+
+use crate::graph::{self, Ports};
+use crate::inventory::Inventory;
+
+/// Where a tensor lives.
+#[derive(Clone, Debug)]
+pub(super) enum Home {
+    Whole(Device),
+    /// A matrix is divided among the members, and anything else is on the first, which is the main one.
+    Rows {
+        split: Split,
+        members: Vec<Device>,
+    },
+}
+
+impl Home {
+    /// The device that a plan sees.
+    pub(super) fn device(&self) -> &Device {
+        match self {
+            Home::Whole(device) => device,
+            Home::Rows { split, .. } => split.device(),
+        }
+    }
+
+    pub(super) fn involves(&self, device: &Device) -> bool {
+        match self {
+            Home::Whole(own) => own == device,
+            Home::Rows { members, .. } => members.contains(device),
+        }
+    }
+
+    pub(super) fn memory(&self, layout: &Layout) -> &BufferType {
+        match self {
+            Home::Rows { split, .. } if layout.is_weights() => split.buffer_type(),
+            _ => self.device().buffer_type(),
+        }
+    }
+
+    /// What a tensor takes on each real device.
+    pub(super) fn bytes(&self, layout: &Layout) -> Result<Vec<(Device, u64)>> {
+        let device = match self {
+            Home::Rows { split, .. } if layout.is_weights() => return split.weight_bytes(layout),
+            Home::Rows { members, .. } => &members[0],
+            Home::Whole(device) => device,
+        };
+        Ok(vec![(device.clone(), device.buffer_type().allocated_size(layout) as u64)])
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Arrangement {
+    /// One for each item in the inventory.
+    pub(super) homes: Vec<Home>,
+    /// Best first, and the CPU last.
+    pub(super) devices: Vec<Device>,
+    pub(super) may_borrow: bool,
+}
+
+impl Arrangement {
+    pub(super) fn memories(&self, inventory: &Inventory) -> Vec<BufferType> {
+        self.homes.iter().zip(&inventory.items).map(|(home, item)| home.memory(&item.layout).clone()).collect()
+    }
+
+    pub(super) fn plan(&self, inventory: &Inventory) -> Result<(Plan, Ports, Value)> {
+        let (graph, ports, logits) = graph::build(inventory, &self.memories(inventory))?;
+        let plan = Plan::with_options(graph, &self.devices, &PlanOptions::default().borrow(self.may_borrow))?;
+        Ok((plan, ports, logits))
+    }
+}

@@ -1,0 +1,37 @@
+//! What a model allocates on the heap. The counter is the whole process's, so this file holds one test.
+
+#![cfg(feature = "llm")]
+
+use std::alloc::System;
+
+use axletree::DType;
+use axletree::llm::{ModelFile, ModelOptions, Placement, Sample, Sampler};
+use stats_alloc::{INSTRUMENTED_SYSTEM, Region, StatsAlloc};
+
+#[global_allocator]
+static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
+
+#[test]
+fn a_steady_decode_step_allocates_nothing_and_reloading_leaks_nothing() {
+    let file = ModelFile::random("tiny", DType::Q4_0).unwrap();
+    let options = ModelOptions::default().devices(["CPU"]).context_len(256).batch_len(8).threads(2);
+    let start = || {
+        let mut context =
+            Placement::new(axletree::registry(), &file, &options).unwrap().load().unwrap().context().unwrap();
+        context.eval(&[1, 2, 3]).unwrap();
+        context
+    };
+
+    let (mut context, mut sampler, mut token) = (start(), Sampler::default(), 0);
+    let mut decode = |steps| (0..steps).for_each(|_| token = sampler.sample(context.eval(&[token]).unwrap()));
+    decode(3);
+    let region = Region::new(ALLOCATOR);
+    decode(100);
+    assert_eq!((region.change().allocations, region.change().reallocations), (0, 0));
+
+    let region = Region::new(ALLOCATOR);
+    let cycles = 200;
+    (0..cycles).for_each(|_| drop(start()));
+    let kept = region.change().allocations.saturating_sub(region.change().deallocations);
+    assert!(kept < cycles / 10, "{kept} allocations outlived {cycles} cycles");
+}

@@ -1,0 +1,194 @@
+//! Model files as they come, and as they should not.
+
+use std::fs;
+
+use axletree::ErrorKind::{InvalidModel, NotFound, Unsupported};
+use axletree::llm::{ModelFile, Placement, gguf_metadata};
+use tempfile::TempDir;
+
+use crate::support::gguf::{Gguf, Value, array, float, number, text};
+use crate::support::{assert_error, logits, open, options, registry};
+
+fn open_bytes(name: &str, bytes: &[u8]) -> axletree::Result<()> {
+    let folder = TempDir::new().unwrap();
+    fs::write(folder.path().join(name), bytes).unwrap();
+    ModelFile::open(folder.path().join(name)).map(drop)
+}
+
+fn logits_of(model: &Gguf) -> Vec<f32> {
+    let (file, _folder) = open(model);
+    logits(&file.unwrap())
+}
+
+#[test]
+fn a_wrong_file_is_called_what_it_is() {
+    let cases: [(&[u8], &str); 6] = [
+        (b"\xEF\xBB\xBF\n<!DOCTYPE html><html>", "HTML"),
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 5\n", "LFS pointer"),
+        (b"", "empty"),
+        (b"\x02\0\0\0\0\0\0\0{}", "safetensors"),
+        (b"tjgg\x03\0\0\0", "GGML"),
+        (b"\x01\x02\x03\x04\x05", "not a GGUF file"),
+    ];
+    for (bytes, what) in cases {
+        assert_error(open_bytes("model.gguf", bytes), InvalidModel, &["model.gguf", what]);
+    }
+    assert_error(ModelFile::open("no/such/model.gguf"), NotFound, &["no/such/model.gguf"]);
+    assert_error(ModelFile::open(TempDir::new().unwrap().path()), NotFound, &["config.json"]);
+}
+
+#[test]
+fn a_cut_file_gives_both_sizes() {
+    let whole = Gguf::tiny().bytes();
+    assert_error(open_bytes("m.gguf", &whole[..20]), InvalidModel, &["header", "has 20 bytes", "at least 24"]);
+    let (cut, needed) = (&whole[..50_000], format!("at least {}", whole.len()));
+    assert_error(open_bytes("m.gguf", cut), InvalidModel, &["data", "has 50000 bytes", &needed]);
+    assert_error(open_bytes("m.gguf.part1of2", cut), InvalidModel, &[&needed, "join the pieces"]);
+    assert_error(open_bytes("m.gguf-split-b", &whole[50_000..]), InvalidModel, &["join the pieces"]);
+}
+
+#[test]
+fn shards_equal_the_whole_and_a_missing_one_is_named() {
+    let folder = TempDir::new().unwrap();
+    let paths: Vec<_> = Gguf::tiny().shards(3).iter().map(|(name, shard)| shard.write(folder.path(), name)).collect();
+    for path in &paths {
+        assert_eq!(logits(&ModelFile::open(path).unwrap()), logits_of(&Gguf::tiny()));
+    }
+    fs::rename(&paths[1], folder.path().join("renamed.gguf")).unwrap();
+    assert_error(ModelFile::open(&paths[0]), NotFound, &["shard 2 of 3", "tiny-Q4_K_M-00002-of-00003.gguf"]);
+    assert_error(ModelFile::open(folder.path().join("renamed.gguf")), InvalidModel, &["one of 3 shards"]);
+}
+
+#[test]
+fn byte_order_and_version_are_diagnosed() {
+    assert_error(open(&Gguf { version: 3u32.swap_bytes(), ..Gguf::tiny() }).0, Unsupported, &["byte order"]);
+    assert_error(open(&Gguf { version: 1, ..Gguf::tiny() }).0, Unsupported, &["version 1"]);
+}
+
+#[test]
+fn version_alignment_and_tying_do_not_change_the_logits() {
+    let mut untied = Gguf::tiny();
+    untied.tensors.insert("output.weight".into(), untied.tensors["token_embd.weight"].clone());
+    let aligned = [1, 24, 4096].map(|alignment| Gguf { alignment, ..Gguf::tiny() });
+    for variant in aligned.iter().chain([&untied, &Gguf { version: 2, ..Gguf::tiny() }]) {
+        assert_eq!(logits_of(variant), logits_of(&Gguf::tiny()));
+    }
+}
+
+#[test]
+fn a_retired_or_unknown_type_is_named_and_the_keys_can_still_be_listed() {
+    for (type_id, what) in [(31, "Q4_0_4_4"), (999, "type 999")] {
+        let mut model = Gguf::tiny();
+        model.tensors.get_mut("blk.1.ffn_up.weight").unwrap().type_id = type_id;
+        let (file, folder) = open(&model);
+        assert_error(file, Unsupported, &["blk.1.ffn_up.weight", what, "Q4_K_M"]);
+        let keys = gguf_metadata(folder.path().join("tiny.gguf")).unwrap();
+        assert!(keys.contains(&("llama.block_count".into(), "2".into())));
+    }
+}
+
+#[test]
+fn a_key_that_changes_the_mathematics_is_honoured_or_named() {
+    let plain = logits_of(&Gguf::tiny());
+    let honoured = [
+        ("llama.rope.freq_base", float(100.0)),
+        ("llama.rope.dimension_count", number(16)),
+        ("llama.rope.scale_linear", float(2.0)),
+        ("llama.rope.scaling.attn_factor", float(2.0)),
+        ("llama.attention.sliding_window", number(12)),
+        ("llama.attention.layer_norm_rms_epsilon", float(0.1)),
+    ];
+    for (key, value) in honoured {
+        assert_ne!(logits_of(&Gguf::tiny().with(key, value)), plain, "{key}");
+    }
+    let neutral = Gguf::tiny().with("llama.expert_count", number(0)).with("llama.attention.sliding_window", number(13));
+    assert_eq!(logits_of(&neutral), plain);
+    let refused = [
+        ("general.architecture", text("mamba")),
+        ("llama.expert_count", number(8)),
+        ("llama.final_logit_softcapping", float(30.0)),
+        ("llama.attention.causal", Value(7, vec![0])),
+        ("llama.attention.value_length", number(16)),
+        ("llama.rope.scaling.type", text("longrope")),
+        ("llama.not_invented_yet", number(1)),
+    ];
+    for (key, value) in refused {
+        assert_error(open(&Gguf::tiny().with(key, value)).0, Unsupported, &[key]);
+    }
+}
+
+#[test]
+fn tensors_must_be_those_of_the_architecture() {
+    let changed = |change: fn(&mut Gguf)| {
+        let mut model = Gguf::tiny();
+        change(&mut model);
+        open(&model).0.map(drop)
+    };
+    let missing = changed(|model| drop(model.tensors.remove("blk.0.attn_k.weight")));
+    assert_error(missing, InvalidModel, &["blk.0.attn_k.weight", "missing"]);
+    let turned = changed(|model| model.tensors.get_mut("blk.0.ffn_up.weight").unwrap().shape.reverse());
+    assert_error(turned, InvalidModel, &["blk.0.ffn_up.weight", "[96, 64]"]);
+    let extra =
+        changed(|model| drop(model.tensors.insert("blk.0.gift".into(), model.tensors["output_norm.weight"].clone())));
+    assert_error(extra, Unsupported, &["blk.0.gift"]);
+}
+
+#[test]
+fn a_header_past_the_limits_is_refused() {
+    let huge = (1u64 << 40).to_le_bytes();
+    for count_at in [8, 16, 24] {
+        let mut bytes = Gguf::tiny().bytes();
+        bytes[count_at..][..8].copy_from_slice(&huge);
+        assert_error(open_bytes("m.gguf", &bytes), InvalidModel, &["limit"]);
+    }
+    let nested = (0..5).fold(number(1), |inner, _| array(vec![inner]));
+    for value in [Value(8, huge.into()), Value(9, [&[0; 4], &huge[..]].concat()), nested] {
+        assert_error(open(&Gguf::tiny().with("key", value)).0, InvalidModel, &["limit"]);
+    }
+    assert_error(open(&Gguf::tiny().with("llama.block_count", number(1 << 30))).0, InvalidModel, &["layers"]);
+}
+
+#[test]
+fn damaged_headers_never_panic() {
+    let (whole, folder, registry) = (Gguf::tiny().bytes(), TempDir::new().unwrap(), registry(&[]));
+    let position = |key: &[u8]| whole.windows(key.len()).position(|window| window == key).unwrap();
+    // The keys before the vocabulary, and the table of tensors after it.
+    let regions =
+        [0..position(b"tokenizer.ggml.token_type") + 60, position(b"blk.0") - 60..position(b"token_embd") + 50];
+    let (mut random, mut refused) = (fastrand::Rng::with_seed(3), 0);
+    for round in 0..1000 {
+        let mut bytes = whole.clone();
+        bytes[random.usize(regions[round % 2].clone())] = [0, 1, 0xFF, random.u8(..)][random.usize(..4)];
+        let path = folder.path().join("damaged.gguf");
+        fs::write(&path, bytes).unwrap();
+        let outcome = ModelFile::open(path).and_then(|file| {
+            let prompt = file.tokenizer()?.encode("a b")?;
+            Placement::new(&registry, &file, &options().context_len(8))?.load()?.context()?.eval(&prompt).map(drop)
+        });
+        refused += usize::from(outcome.is_err());
+    }
+    assert!((300..1000).contains(&refused), "{refused} were refused");
+}
+
+#[test]
+fn a_damaged_checkpoint_is_explained() {
+    let folder = TempDir::new().unwrap();
+    let config = "\u{FEFF}{\"model_type\": \"llama\", \"num_hidden_layers\": 1, \"hidden_size\": 8,\r\n\
+        \"intermediate_size\": 8, \"num_attention_heads\": 1, \"vocab_size\": 4,\r\n\
+        \"max_position_embeddings\": 8, \"rms_norm_eps\": 1e-5}";
+    fs::write(folder.path().join("config.json"), config).unwrap();
+    assert_error(ModelFile::open(folder.path()), NotFound, &["model.safetensors"]);
+
+    let header = br#"{"lm_head.weight":{"dtype":"F32","shape":[4,8],"data_offsets":[0,128]}}"#;
+    let start = [&(header.len() as u64).to_le_bytes()[..], header].concat();
+    let cases: [(&[u8], &str); 4] = [
+        (b"version https://git-lfs.github.com/spec/v1\n", "LFS pointer"),
+        (&start[..30], "cut off in its header"),
+        (&start, &format!("at least {}", start.len() + 128)),
+        (&[start.as_slice(), &[0; 128]].concat(), "blk.0.attn_norm.weight is missing"),
+    ];
+    for (bytes, what) in cases {
+        fs::write(folder.path().join("model.safetensors"), bytes).unwrap();
+        assert_error(ModelFile::open(folder.path()), InvalidModel, &[what]);
+    }
+}

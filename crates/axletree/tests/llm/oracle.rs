@@ -1,0 +1,101 @@
+//! Answers judged by llama.cpp and the `tokenizers` package, as `scripts/setup-fixtures` recorded them.
+
+use std::path::{Path, PathBuf};
+
+use axletree::llm::{Message, ModelFile, Sampler, read_text};
+use axletree::{DType, Result};
+use serde_json::{Value, from_value};
+
+use crate::support::{distance, fixtures, load, options};
+
+/// The recorded answers of one kind, with each model's path.
+fn answers(kind: &str) -> Vec<(PathBuf, Value)> {
+    let Some(folder) = fixtures() else { return Vec::new() };
+    let all: Value = serde_json::from_str(&read_text(folder.join("answers.json")).unwrap()).unwrap();
+    let answers = all[kind].as_object().filter(|answers| answers.len() >= 4).unwrap();
+    answers.iter().map(|(name, answer)| (folder.join(name), answer.clone())).collect()
+}
+
+fn both_formats(checkpoint: &Path) -> [(&'static str, ModelFile); 2] {
+    [("gguf", checkpoint.with_extension("gguf")), ("checkpoint", checkpoint.to_owned())]
+        .map(|(format, path)| (format, ModelFile::open(path).unwrap()))
+}
+
+#[test]
+fn token_ids_are_the_same() {
+    for (path, cases) in answers("tokens") {
+        for (format, file) in both_formats(&path) {
+            for case in cases.as_array().unwrap() {
+                let (text, expected) = (case["text"].as_str().unwrap(), from_value::<Vec<u32>>(case[format].clone()));
+                assert_eq!(
+                    file.tokenizer().unwrap().encode(text).unwrap(),
+                    expected.unwrap(),
+                    "{path:?} {format} {text:?}"
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn plain_text_comes_back_from_its_tokens() {
+    for (path, cases) in answers("tokens") {
+        for (_, file) in both_formats(&path) {
+            let tokenizer = file.tokenizer().unwrap();
+            // Composing changes a lone accent, and SentencePiece puts a space after a marker.
+            let texts = cases
+                .as_array()
+                .unwrap()
+                .iter()
+                .map(|case| case["text"].as_str().unwrap().replace(['\u{301}', 'k'], ""));
+            for text in texts {
+                let tokens = tokenizer.encode_plain(&text).unwrap();
+                let bytes = tokens.iter().flat_map(|&token| tokenizer.token_bytes(token)).copied().collect();
+                let decoded = String::from_utf8(bytes).unwrap();
+                assert!(decoded == text || decoded == format!(" {text}"), "{path:?}: {decoded:?} is not {text:?}");
+            }
+        }
+    }
+}
+
+#[test]
+fn every_architecture_and_rope_scaling_gives_the_same_logits() {
+    for (path, answer) in answers("logits") {
+        let tokens: Vec<u32> = from_value(answer["tokens"].clone()).unwrap();
+        let expected: Vec<f32> = from_value(answer["logits"].clone()).unwrap();
+        for (format, file) in both_formats(&path) {
+            // As F32, like llama.cpp's copy, so that only the F16 cache rounds.
+            let mut context = load(&file, &options().quantize(DType::F32)).context().unwrap();
+            let (prompt, last) = tokens.split_at(tokens.len() - 1);
+            context.eval(prompt).unwrap();
+            let distance = distance(context.eval(last).unwrap(), &expected);
+            println!("{path:?} {format}: {distance}");
+            assert!(distance < 3e-3, "{path:?} {format} is {distance} away");
+        }
+    }
+}
+
+#[test]
+fn perplexity_is_within_one_percent() {
+    for (path, answer) in answers("perplexity") {
+        let file = ModelFile::open(&path).unwrap();
+        let tokens =
+            file.tokenizer().unwrap().encode_plain(&read_text(path.with_file_name("text.txt")).unwrap()).unwrap();
+        let mut context = load(&file, &options().context_len(512).logit_rows(128)).context().unwrap();
+        let ours = context.perplexity(&tokens[..512], |_| {}).unwrap();
+        let theirs = answer["perplexity"].as_f64().unwrap();
+        println!("{path:?}: {ours} against {theirs}");
+        assert!((ours / theirs - 1.0).abs() < 0.01, "{path:?}: {ours} against {theirs}");
+    }
+}
+
+#[test]
+fn a_real_model_answers_and_stops() {
+    let Some(folder) = fixtures() else { return };
+    for (format, file) in both_formats(&folder.join("smollm2")) {
+        let mut context = load(&file, &options().quantize(DType::Q8_0).context_len(128)).context().unwrap();
+        let mut reply = context.reply(&[Message::user("What is the capital of France?")], Sampler::greedy()).unwrap();
+        let text = reply.by_ref().collect::<Result<String>>().unwrap();
+        assert!(text.contains("Paris") && !text.contains("<|") && !reply.filled_context(), "{format}: {text}");
+    }
+}
