@@ -2,6 +2,7 @@
 //!
 //! A [`Suite`] runs every op, type and awkward shape on a device and compares the results with the plain
 //! [`reference()`] interpreter's, then tries every buffer and stream method. [`self_test`] is a short subset.
+//! A [`Simulator`] stands in for a GPU in tests of what drives devices.
 //!
 //! ```
 //! let device = axletree_conformance::reference();
@@ -31,9 +32,11 @@ mod judge;
 mod noise;
 mod reference;
 mod report;
+mod simulator;
 mod suite;
 mod trial;
 
 pub use reference::reference;
 pub use report::{CaseResult, Outcome, Report};
+pub use simulator::{Activity, Fault, Simulator, SimulatorOptions};
 pub use suite::{Suite, self_test};

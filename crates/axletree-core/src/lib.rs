@@ -20,8 +20,10 @@ mod planner;
 mod program;
 mod registry;
 mod schedule;
+mod split;
 mod stream;
 mod tensor;
+mod trace;
 mod typing;
 
 pub use axletree_quant::DType;
@@ -38,5 +40,7 @@ pub use options::{Cancel, RunOptions};
 pub use program::Program;
 pub use registry::{Registry, Skipped};
 pub use schedule::{Event, Fallback, MemoryUse, Plan, PlanOptions, Route, Session};
+pub use split::Split;
 pub use stream::{Executable, Fence, Stream, Transfer};
 pub use tensor::Tensor;
+pub use trace::{Summary, SummaryRow, write_trace};

@@ -1,12 +1,12 @@
 //! What a backend is handed: checked nodes over real buffers.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::sync::Arc;
 
 use crate::error::{ensure, invalid};
 use crate::order::Footprint;
-use crate::{Buffer, Node, Op, Operand, Result};
+use crate::{Buffer, Node, Op, Operand, Result, Tensor};
 
 /// Nodes to run in order, with concrete shapes and addresses.
 ///
@@ -47,6 +47,16 @@ impl Program {
         Ok(Program(Arc::new(inner)))
     }
 
+    /// The program of `nodes` with each operand moved to the tensor that `place` gives for it.
+    pub(crate) fn over(nodes: &[Node], mut place: impl FnMut(&Operand) -> Result<Tensor>) -> Result<Program> {
+        let mut builder = ProgramBuilder::default();
+        for node in nodes {
+            let tensors = node.inputs().iter().chain([node.output()]).map(&mut place);
+            builder.push(*node.op(), tensors, node.is_temporary())?;
+        }
+        builder.finish()
+    }
+
     /// The buffers that operands name by index.
     pub fn buffers(&self) -> &[Buffer] {
         &self.0.buffers
@@ -76,6 +86,41 @@ impl Program {
 
     pub(crate) fn footprints(&self) -> impl Iterator<Item = (&Buffer, &Arc<Footprint>)> {
         self.0.buffers.iter().zip(&self.0.footprints)
+    }
+}
+
+/// Makes a program from nodes over tensors, numbering their buffers as they appear.
+#[derive(Default)]
+pub(crate) struct ProgramBuilder {
+    buffers: Vec<Buffer>,
+    indices: HashMap<Buffer, usize>,
+    nodes: Vec<Node>,
+}
+
+impl ProgramBuilder {
+    /// `tensors` are the inputs, and last the result.
+    pub(crate) fn push(
+        &mut self,
+        op: Op,
+        tensors: impl Iterator<Item = Result<Tensor>>,
+        temporary: bool,
+    ) -> Result<()> {
+        let mut operands = Vec::new();
+        for tensor in tensors {
+            let tensor = tensor?;
+            let buffer = *self.indices.entry(tensor.buffer().clone()).or_insert_with(|| {
+                self.buffers.push(tensor.buffer().clone());
+                self.buffers.len() - 1
+            });
+            operands.push(Operand { buffer, layout: *tensor.layout() });
+        }
+        let output = operands.pop().expect("the result is the last operand");
+        self.nodes.push(Node::new(op, operands, output)?.temporary(temporary));
+        Ok(())
+    }
+
+    pub(crate) fn finish(self) -> Result<Program> {
+        Program::new(self.buffers, self.nodes)
     }
 }
 

@@ -150,6 +150,11 @@ impl Stream {
         self.fence().wait()
     }
 
+    /// Waits for all work so far, and leaves any failure to be reported later.
+    pub(crate) fn finish(&self) {
+        self.timeline.latest().finish();
+    }
+
     fn submit<'a>(
         &self,
         accesses: impl IntoIterator<Item = (&'a Buffer, Access)>,
@@ -190,7 +195,7 @@ impl Stream {
 
 impl Drop for Stream {
     fn drop(&mut self) {
-        self.timeline.latest().finish();
+        self.finish();
     }
 }
 

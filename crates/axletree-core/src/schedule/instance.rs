@@ -8,7 +8,8 @@ use super::plan::Schedule;
 use super::steps::{self, Place, Step};
 use crate::error::invalid;
 use crate::graph::StorageKind;
-use crate::{Buffer, Executable, Layout, Node, Operand, Program, Result, RunOptions, Stream, Tensor};
+use crate::program::ProgramBuilder;
+use crate::{Buffer, BufferType, Device, Executable, Layout, Result, RunOptions, Stream, Tensor};
 
 /// What a session allocates and opens once.
 pub(super) struct Resources {
@@ -39,14 +40,15 @@ impl Resources {
         let open = |used: Vec<bool>| -> Result<_> {
             plan.devices.iter().zip(used).map(|(device, used)| used.then(|| device.stream()).transpose()).collect()
         };
+        let mut allocator = Allocator { devices: &plan.devices, pinning_failed: false };
         let allocate = |(index, arena): (usize, &steps::Arena)| {
-            plan.buffer_sizes(index).into_iter().map(|size| arena.memory.allocate(size)).collect()
+            plan.buffer_sizes(index).into_iter().map(|size| allocator.allocate(&arena.memory, size)).collect()
         };
         Ok(Resources {
             compute: open(compute)?,
             transfer: open(transfer)?,
             arenas: plan.arenas.iter().enumerate().map(allocate).collect::<Result<_>>()?,
-            staging: plan.staging().map(|(memory, size)| memory.allocate(size)).transpose()?,
+            staging: plan.staging().map(|(memory, size)| allocator.allocate(memory, size)).transpose()?,
         })
     }
 
@@ -62,6 +64,32 @@ impl Resources {
 }
 
 #[allow(clippy::large_enum_variant, reason = "there are few, and they are never moved")]
+/// Allocates a session's memory. Pinning only speeds copies up, so ordinary memory stands in when it fails.
+struct Allocator<'a> {
+    devices: &'a [Device],
+    pinning_failed: bool,
+}
+
+impl Allocator<'_> {
+    fn allocate(&mut self, memory: &BufferType, size: usize) -> Result<Buffer> {
+        let (host, plain) = (BufferType::host(), Layout::new(crate::DType::F32, &[])?);
+        let is_optional = steps::exchange_memory(self.devices) == Some(memory)
+            && self.devices.iter().all(|device| !device.can_use(memory, &plain) || device.can_use(&host, &plain));
+        if !is_optional {
+            return memory.allocate(size);
+        }
+        if !self.pinning_failed {
+            match memory.allocate(size) {
+                Ok(buffer) => return Ok(buffer),
+                Err(error) => tracing::warn!("cannot pin host RAM, so copies between devices will be slower: {error}"),
+            }
+            self.pinning_failed = true;
+        }
+        host.allocate(size)
+    }
+}
+
+#[allow(clippy::large_enum_variant, reason = "there are few, and they are made once")]
 pub(super) enum Action {
     Run { device: usize, executable: Executable, first_node: usize },
     Copy { device: usize, ahead: bool, from: Tensor, to: Tensor, staged: Option<(usize, Tensor)>, storage: usize },
@@ -124,24 +152,14 @@ struct Builder<'a> {
 
 impl Builder<'_> {
     fn run(&self, device: usize, range: Range<usize>) -> Result<Action> {
-        let mut buffers: Vec<Buffer> = Vec::new();
-        let mut indices = HashMap::new();
-        let mut nodes = Vec::with_capacity(range.len());
+        let mut program = ProgramBuilder::default();
         for index in range.clone() {
             let node = &self.plan.graph.nodes[index];
-            let mut operands = Vec::with_capacity(node.inputs.len() + 1);
-            for (&value, &place) in node.inputs.iter().chain([&node.output]).zip(&self.schedule.steps.places[index]) {
-                let tensor = self.tensor(place, &self.layouts[value])?;
-                let buffer = *indices.entry(tensor.buffer().clone()).or_insert_with(|| {
-                    buffers.push(tensor.buffer().clone());
-                    buffers.len() - 1
-                });
-                operands.push(Operand { buffer, layout: *tensor.layout() });
-            }
-            let output = operands.pop().expect("the result is the last operand");
-            nodes.push(Node::new(node.op, operands, output)?.temporary(self.schedule.offsets.temporary[index]));
+            let operands = node.inputs.iter().chain([&node.output]).zip(&self.schedule.steps.places[index]);
+            let tensors = operands.map(|(&value, &place)| self.tensor(place, &self.layouts[value]));
+            program.push(node.op, tensors, self.schedule.offsets.temporary[index])?;
         }
-        let executable = self.resources.stream(device).compile(&Program::new(buffers, nodes)?)?;
+        let executable = self.resources.stream(device).compile(&program.finish()?)?;
         Ok(Action::Run { device, executable, first_node: range.start })
     }
 

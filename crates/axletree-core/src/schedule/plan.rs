@@ -4,6 +4,7 @@ use super::arena::{self, Offsets};
 use super::assign::{Assigner, Fallback};
 use super::steps::{self, Arena, Step, Steps};
 use crate::error::ensure;
+use crate::split::Team;
 use crate::{BufferType, Device, Dim, Error, ErrorKind, Graph, Layout, Node, Result, Session, Support, Tensor, Value};
 
 /// The choices that shape a [`Plan`].
@@ -67,6 +68,37 @@ pub(super) struct Schedule {
     borrowed: Vec<(usize, usize)>,
 }
 
+/// The most scratch that one of a plan's devices needs, on itself or, for a split, on each member.
+struct Scratch {
+    device: Device,
+    /// A split's staging, and the backend's own. Each is held at its own maximum.
+    sizes: Vec<[usize; 2]>,
+}
+
+impl Scratch {
+    fn new(device: &Device) -> Scratch {
+        Scratch { device: device.clone(), sizes: vec![[0; 2]; Team::of(device).map_or(1, |team| team.members().len())] }
+    }
+
+    /// `memory` holds the node's first input, if that is a stored tensor.
+    fn allow_for(&mut self, node: &Node, memory: Option<&BufferType>) {
+        let Some(team) = Team::of(&self.device) else {
+            self.sizes[0][1] = self.sizes[0][1].max(self.device.scratch_size(node));
+            return;
+        };
+        for (held, needed) in
+            self.sizes.as_flattened_mut().iter_mut().zip(team.scratch_sizes(node, memory).as_flattened())
+        {
+            *held = (*held).max(*needed);
+        }
+    }
+
+    fn by_device(&self) -> impl Iterator<Item = (&Device, usize)> {
+        let devices = Team::of(&self.device).map_or(std::slice::from_ref(&self.device), Team::members);
+        devices.iter().zip(self.sizes.iter().map(|sizes| sizes.iter().sum()))
+    }
+}
+
 /// Where a graph's nodes run and its tensors lie. Making one allocates no device memory and reads no weights.
 pub struct Plan {
     pub(super) graph: Graph,
@@ -75,7 +107,7 @@ pub struct Plan {
     /// The schedule that borrows nothing, then perhaps one for large batches.
     pub(super) schedules: Vec<Schedule>,
     fallbacks: Vec<Fallback>,
-    scratch: Vec<usize>,
+    scratch: Vec<Scratch>,
 }
 
 impl Plan {
@@ -105,10 +137,11 @@ impl Plan {
             );
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
-        let (mut arenas, mut schedules, mut scratch) = (Vec::new(), Vec::new(), vec![0; devices.len()]);
+        let (mut arenas, mut schedules) = (Vec::new(), Vec::new());
+        let mut scratch: Vec<Scratch> = devices.iter().map(Scratch::new).collect();
         for assignment in assignments {
-            for (node, &device) in nodes.iter().zip(&assignment.devices) {
-                scratch[device] = scratch[device].max(devices[device].scratch_size(node));
+            for (index, &device) in assignment.devices.iter().enumerate() {
+                scratch[device].allow_for(&nodes[index], graph.stored_in(graph.nodes[index].inputs[0]));
             }
             let steps = steps::cut(&graph, devices, &assignment.devices, &mut arenas);
             let borrowed = assignment.borrowed.iter().map(|&node| (node, assignment.devices[node])).collect();
@@ -123,6 +156,8 @@ impl Plan {
     }
 
     /// Everything that [`Plan::start`] and the backends will allocate, at the variables' bounds.
+    ///
+    /// What a [`Split`](crate::Split) needs is listed under its members.
     pub fn memory(&self) -> Vec<MemoryUse> {
         let entry = |device: Option<&Device>, memory: &BufferType, is_scratch, bytes: usize| MemoryUse {
             device: device.cloned(),
@@ -131,11 +166,15 @@ impl Plan {
             bytes: bytes as u64,
         };
         let arenas = self.arenas.iter().enumerate().map(|(index, Arena { device, memory })| {
-            entry(device.map(|device| &self.devices[device]), memory, false, self.buffer_sizes(index).iter().sum())
+            let (device, bytes) = (device.map(|device| &self.devices[device]), self.buffer_sizes(index).iter().sum());
+            match device.and_then(Team::of).map(Team::main) {
+                Some(main) => entry(Some(main), main.buffer_type(), false, bytes),
+                None => entry(device, memory, false, bytes),
+            }
         });
         let staging = self.staging().map(|(memory, bytes)| entry(None, memory, false, bytes));
-        let scratch = self.devices.iter().zip(&self.scratch);
-        let scratch = scratch.map(|(device, &bytes)| entry(Some(device), device.buffer_type(), true, bytes));
+        let scratch = self.scratch.iter().flat_map(Scratch::by_device);
+        let scratch = scratch.map(|(device, bytes)| entry(Some(device), device.buffer_type(), true, bytes));
         arenas.chain(staging).chain(scratch).filter(|used| used.bytes > 0).collect()
     }
 
