@@ -8,7 +8,7 @@
 
 #define REQUIRE(condition) ((condition) ? (void)0 : (fprintf(stderr, "failed: %s\n", #condition), exit(1)))
 
-enum { PROMPT = 45, STEPS = 6, SEQUENCES = 3 };
+enum { PROMPT = 45, STEPS = 6, SEQUENCES = 4 };
 
 static char **arguments;
 static FILE *output;
@@ -85,7 +85,7 @@ static bool inspect(struct ggml_tensor *node, bool ask, void *unused) {
 static void play(void) {
     llama_memory_t memory = llama_get_memory(context);
     if (scenario("embed")) {
-        for (int sequence = 0; sequence < SEQUENCES; sequence++) add(sequence, 0, 5 + 3 * sequence, 5 + 3 * sequence);
+        for (int sequence = 0; sequence < SEQUENCES; sequence++) add(sequence, 0, 3 + 3 * sequence, 3 + 3 * sequence);
         REQUIRE(run() == 0);
         return;
     }

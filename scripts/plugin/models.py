@@ -36,12 +36,12 @@ class Writer:
         self.file = gguf.GGUFWriter(path, architecture)
         self.random = np.random.default_rng(0)
 
-    def encoded(self, shape: tuple[int, ...], stored_as: Type) -> np.ndarray:
-        values = self.random.standard_normal(shape, np.float32) / np.float32(shape[-1] ** 0.5)
+    def encoded(self, shape: tuple[int, ...], stored_as: Type, gain: float = 1) -> np.ndarray:
+        values = self.random.standard_normal(shape, np.float32) * np.float32(gain / shape[-1] ** 0.5)
         return np.asarray(gguf.quantize(values, stored_as))
 
-    def matrix(self, name: str, rows: int, columns: int, stored_as: Type) -> None:
-        self.file.add_tensor(name, self.encoded((rows, columns), stored_as), raw_dtype=stored_as)
+    def matrix(self, name: str, rows: int, columns: int, stored_as: Type, gain: float = 1) -> None:
+        self.file.add_tensor(name, self.encoded((rows, columns), stored_as, gain), raw_dtype=stored_as)
 
     def experts(self, name: str, model: Model, rows: int, columns: int) -> None:
         distinct = self.encoded((model.distinct_experts, rows, columns), model.experts_as)
@@ -71,9 +71,11 @@ def write_metadata(file: gguf.GGUFWriter, model: Model, kv_heads: int) -> None:
     file.add_key_length(HEAD)
     file.add_value_length(HEAD)
     file.add_tokenizer_model("llama")
-    file.add_token_list(["<unk>", "<s>", "</s>", "<0x0A>"] + [f"\u2581w{token}" for token in range(4, VOCABULARY)])
+    # Enough to spell the tests' prompts, and nothing that could decode to broken UTF-8.
+    tokens = ["<unk>", "<s>", "</s>", "<0x0A>", "\u2581", "w"]
+    file.add_token_list(tokens + [f"\u2581w{token}" for token in range(len(tokens), VOCABULARY)])
     special = [gguf.TokenType.UNKNOWN, gguf.TokenType.CONTROL, gguf.TokenType.CONTROL, gguf.TokenType.BYTE]
-    file.add_token_types(special + [gguf.TokenType.NORMAL] * (VOCABULARY - 4))
+    file.add_token_types(special + [gguf.TokenType.NORMAL] * (VOCABULARY - len(special)))
     if kind == "bert":
         file.add_layer_norm_eps(1e-12)
         file.add_causal_attention(False)
@@ -135,9 +137,14 @@ def write_model(path: Path, model: Model) -> None:
     kind, out = model.architecture, Writer(path, model.architecture)
     if kind in ("llama", "qwen2", "bert"):
         model = replace(model, width=model.heads * HEAD)
+    if kind == "gemma3":
+        # Only every sixth layer sees the whole context.
+        model = replace(model, layers=6)
     kv_heads = model.heads if kind == "bert" else model.heads // 2
     write_metadata(out.file, model, kv_heads)
-    out.matrix("token_embd.weight", VOCABULARY, model.width, model.matrices)
+    # Embeddings are as large as what a layer adds to them, unless they double as the output matrix.
+    untied = kind in ("llama", "qwen3", "qwen3moe", "gpt-oss")
+    out.matrix("token_embd.weight", VOCABULARY, model.width, model.matrices, model.width**0.5 if untied else 1)
     if kind == "bert":
         out.matrix("token_types.weight", 2, model.width, Type.F32)
         out.matrix("position_embd.weight", CONTEXT, model.width, Type.F32)
@@ -145,7 +152,7 @@ def write_model(path: Path, model: Model) -> None:
         out.bias("token_embd_norm.bias", model.width)
     else:
         out.gain("output_norm.weight", model.width)
-    if kind in ("llama", "qwen3", "qwen3moe", "gpt-oss"):
+    if untied:
         out.matrix("output.weight", VOCABULARY, model.width, model.matrices)
     if kind == "llama":
         out.gain("rope_freqs.weight", HEAD // 2)

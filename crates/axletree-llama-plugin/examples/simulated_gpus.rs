@@ -8,7 +8,7 @@ use axletree_conformance::{Fault, Simulator, SimulatorOptions};
 
 fn registry() -> Registry {
     let gpus = ["SIM0", "SIM1", "SIM2"].map(|name| Simulator::new(name, SimulatorOptions::default().pinned(true)));
-    gpus[2].fail(Fault::Run, 2);
+    gpus[2].fail(Fault::Run, 1);
     Registry::new().with(Simulator::backend("SIM", &gpus))
 }
 

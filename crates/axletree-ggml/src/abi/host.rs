@@ -1,7 +1,6 @@
 //! One copy of ggml in this process.
 
 use std::ffi::{CStr, c_char, c_int};
-use std::fmt::Display;
 use std::sync::OnceLock;
 
 use axletree_core::{DType, Error, ErrorKind, Result};
@@ -104,10 +103,9 @@ impl Host {
         unsafe { (self.tensor_bytes)(tensor) }
     }
 
-    /// Writes a line to wherever the host's log goes.
-    pub(crate) fn log(&self, level: Level, message: impl Display) {
-        let line = format!("axletree: {message}\n\0");
-        // SAFETY: the format takes one string, and both are terminated.
+    /// Writes to wherever the host's log goes.
+    pub(crate) fn log(&self, level: Level, line: &CStr) {
+        // SAFETY: the format takes one string.
         unsafe { (self.log)(level as c_int, c"%s".as_ptr(), line.as_ptr()) }
     }
 

@@ -9,7 +9,7 @@ use axletree_core::{Device, DeviceKind, Error, ErrorKind, Operand, Result, Suppo
 
 use super::buffer_type::{self, Role};
 use super::cache::Caches;
-use super::{Object, c_string, caught, event, host, lock, logged, stream};
+use super::{Object, c_string, caught, event, host, lock, log, logged, stream};
 use crate::abi::{DeviceProperties, DeviceTable, Level, Tensor, Word, device_type};
 use crate::ops;
 
@@ -126,7 +126,7 @@ impl Exported {
         let types: Vec<&str> = node.sources().map(|source| host().type_name(source)).collect();
         let kind = format!("{}({}) -> {}", host().op_name(node), types.join(", "), host().type_name(node));
         if lock(&self.reported).insert(kind.clone()) {
-            host().log(Level::Warning, format_args!("{} leaves {kind} to the host: {reason}", self.name()));
+            log(Level::Warning, format_args!("{} leaves {kind} to the host: {reason}", self.name()));
         }
     }
 }

@@ -14,6 +14,7 @@ mod registry;
 mod stream;
 
 use std::ffi::{CString, c_void};
+use std::fmt::Display;
 use std::io::Write;
 use std::ops::Deref;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -96,6 +97,16 @@ fn host() -> &'static Host {
     HOST.get().expect("the host has no object of ours before it is known")
 }
 
+/// Tools hide the host's log, or lose its end when they exit, so a variable can send our lines past it.
+fn log(level: Level, message: impl Display) {
+    let line = format!("axletree: {message}\n");
+    if std::env::var_os("AXLETREE_PLUGIN_LOG").is_some_and(|value| !value.is_empty() && value != "0") {
+        let _ = std::io::stderr().write_all(line.as_bytes());
+    } else {
+        host().log(level, &c_string(&line));
+    }
+}
+
 /// An object as the host sees it, followed by our own state. So the host's pointer leads to both, in any layout.
 #[repr(C)]
 struct Object<T> {
@@ -133,7 +144,7 @@ fn caught<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
 fn logged<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     caught(work).inspect_err(|error| {
         if error.kind() != ErrorKind::Cancelled {
-            host().log(Level::Error, error);
+            log(Level::Error, error);
         }
     })
 }

@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 
 use axletree_core::Registry;
 
-use super::{Object, c_string, device, host, stream};
+use super::{Object, c_string, device, host, log, stream};
 use crate::abi::{Feature, Level, RegistryTable, Word};
 
 pub(super) type Exported = Object<State>;
@@ -39,10 +39,10 @@ pub(super) fn export(registry: &Registry) -> &'static Exported {
     let devices = registry.ranked().into_iter().map(|device| device::export(exported.as_word(), device)).collect();
     let names: Vec<&str> = exported.devices.get_or_init(|| devices).iter().map(|device| device.name()).collect();
     let (ours, theirs) = (env!("CARGO_PKG_VERSION"), host().version());
-    host().log(Level::Info, format_args!("version {ours} in ggml {theirs}; devices: {}", names.join(", ")));
+    log(Level::Info, format_args!("version {ours} in ggml {theirs}; devices: {}", names.join(", ")));
     let level = if names.contains(&device::CPU_NAME) { Level::Info } else { Level::Warning };
     for skipped in registry.skipped() {
-        host().log(level, format_args!("skipped {}: {}", skipped.name, skipped.reason));
+        log(level, format_args!("skipped {}: {}", skipped.name, skipped.reason));
     }
     exported
 }

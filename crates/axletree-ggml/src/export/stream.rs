@@ -7,7 +7,7 @@ use axletree_core::{Cancel, ErrorKind, Result, RunOptions, Stream};
 
 use super::cache::Cache;
 use super::program::Translation;
-use super::{Object, device, event, host, lock, logged, release};
+use super::{Object, device, event, host, lock, log, logged, release};
 use crate::abi::{AbortCallback, BackendTable, Graph, Level, Status, Word};
 
 const GUID: &[u8; 16] = b"axletree-backend";
@@ -74,8 +74,7 @@ extern "C" fn free(stream: Box<Exported>) {
     let Work { graphs, nodes, translations } = *lock(&stream.work);
     if graphs > 0 {
         let name = stream.device.name();
-        host()
-            .log(Level::Info, format_args!("{name} ran {nodes} nodes in {graphs} graphs, {translations} of them new"));
+        log(Level::Info, format_args!("{name} ran {nodes} nodes in {graphs} graphs, {translations} of them new"));
     }
     release(stream);
 }
@@ -83,7 +82,9 @@ extern "C" fn free(stream: Box<Exported>) {
 unsafe extern "C" fn compute(stream: &Exported, graph: Word) -> Status {
     // SAFETY: the host passes a graph, and leaves it alone until this returns.
     let graph = unsafe { Graph::new(host(), graph) };
-    match logged(|| stream.run(&graph)).map_err(|error| error.kind()) {
+    match logged(|| stream.run(&graph).map_err(|error| error.context(stream.device.name())))
+        .map_err(|error| error.kind())
+    {
         Ok(()) => Status::Success,
         Err(ErrorKind::Cancelled) => Status::Aborted,
         Err(ErrorKind::OutOfMemory) => Status::AllocationFailed,

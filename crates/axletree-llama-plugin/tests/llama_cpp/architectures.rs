@@ -15,7 +15,14 @@ fn check(architecture: &str, scenario: &str, finest: Rounding) {
         for (encoding, flash, cache, rounding) in cases {
             let (model, options) = (format!("{architecture}-{encoding}"), [scenario, flash, cache]);
             let ours = Run::ours(&host, &model, &options);
-            ours.assert_matches(&Run::stock(&host, &model, &options), rounding).assert_whole();
+            ours.assert_matches(&Run::stock(&host, &model, &options), rounding);
+            // ggml 0.9's llama.cpp keeps the norm of BERT's embeddings on the stock backend, with their tables.
+            if architecture == "bert" && ours.log.contains(" in ggml 0.9.") {
+                assert_eq!(ours.ops_elsewhere(), ["ADD", "GET_ROWS", "MUL", "NORM"]);
+            } else {
+                ours.assert_whole();
+            }
+            assert!(!ours.log.contains("Axletree leaves"), "{model}: an op was declined");
             assert!(ours.log.contains("Axletree_Repack model buffer"), "{model} was not repacked");
         }
     }

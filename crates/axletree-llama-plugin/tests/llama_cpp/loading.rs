@@ -34,9 +34,9 @@ fn stock_tools_run_on_it() {
     std::fs::write(text.path(), "\n".repeat(200)).unwrap();
     let tools = [
         ("llama-bench", "llama-quantized", vec!["-p", "16", "-n", "4", "-r", "1"]),
-        ("llama-completion", "llama-quantized", vec!["-p", "w5", "-n", "4", "-no-cnv"]),
+        ("llama-completion", "llama-quantized", vec!["-p", "w", "-n", "4", "-no-cnv"]),
         ("llama-perplexity", "llama-quantized", vec!["-c", "64", "-f", text.path().to_str().unwrap()]),
-        ("llama-embedding", "bert-quantized", vec!["-p", "w5", "--pooling", "mean"]),
+        ("llama-embedding", "bert-quantized", vec!["-p", "w", "--pooling", "mean"]),
     ];
     for host in hosts() {
         for (tool, model, arguments) in &tools {
@@ -46,9 +46,9 @@ fn stock_tools_run_on_it() {
                 continue;
             }
             let mut command = host.command(&tool, Some(&plugin()));
-            let log = printed(
-                command.args(["-dev", "Axletree", "-v", "-t", "2", "-m"]).arg(host.model(model)).args(arguments),
-            );
+            command.env("AXLETREE_PLUGIN_LOG", "1");
+            let log =
+                printed(command.args(["-dev", "Axletree", "-t", "2", "-m"]).arg(host.model(model)).args(arguments));
             assert!(work_of("Axletree", &log)[0] > 0, "{log}\n{command:?} did not use the plugin");
         }
     }

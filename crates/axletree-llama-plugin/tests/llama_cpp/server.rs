@@ -27,6 +27,7 @@ impl Server {
         let mut command = host.command("bin/llama-server", Some(&plugin()));
         command.args(["--host", "127.0.0.1", "--port", &port, "-dev", device, "-np", "4", "-kvu", "-t", "2", "-v"]);
         command.args(["-c", "2048", "-m"]).arg(host.model("llama-f16"));
+        command.env("AXLETREE_PLUGIN_LOG", "1");
         let process = command.stdout(std::process::Stdio::null()).stderr(log.reopen().unwrap()).spawn().unwrap();
         let client = ureq::Agent::config_builder().proxy(None).timeout_global(Some(Duration::from_secs(120)));
         let mut server =

@@ -78,7 +78,7 @@ fn loading_without_mmap_matches() {
 
 #[test]
 fn a_host_that_inspects_products_sees_their_inputs() {
-    runs_whole(&["scenario=inspect"], Rounding::F16);
+    runs_whole(&["scenario=inspect", "flash=0"], Rounding::F16);
 }
 
 #[test]
@@ -111,6 +111,6 @@ fn a_gpu_failure_is_the_status_of_its_own_call() {
     for host in hosts() {
         let failed = Run::new(&host, Some(&simulated_gpus()), MODEL, &["scenario=fail", "devices=Axletree-SIM2"]);
         failed.assert_matches(&Run::stock(&host, MODEL, &[]), Rounding::F16);
-        assert!(failed.log.contains("axletree: SIM2"), "the cause was not logged");
+        assert!(failed.log.contains("axletree: Axletree-SIM2: simulated failure"), "the cause was not logged");
     }
 }
