@@ -68,22 +68,28 @@ impl Model<'_> {
             }
             _ => magnitudes.map(|size| ARITHMETIC * size + UNDERFLOW).collect(),
         };
-        for input in (0..self.inputs.len()).filter(|&input| largest(&self.carried[input].values()) > 0.0) {
-            // A wide step, because the slope can be zero where the function still bends.
-            let [exact, up, down] = [self.nudged(input, 0.0)?, self.nudged(input, 3.0)?, self.nudged(input, -3.0)?];
+        if self.carried.iter().any(|carried| largest(&carried.values()) > 0.0) {
+            // Both inputs move, and far, because a slope can be zero where the function still bends: as in `x * x`.
+            let corners = [[3.0, 3.0], [3.0, -3.0], [-3.0, 3.0], [-3.0, -3.0]].map(|multiples| self.nudged(multiples));
+            let (exact, corners) = (self.nudged([0.0; 2])?, corners.into_iter().collect::<Result<Vec<_>>>()?);
             for (i, noise) in noise.iter_mut().enumerate() {
-                *noise = noise.hypot(largest(&[up[i] - exact[i], down[i] - exact[i]]) / 3.0);
+                let furthest = corners.iter().map(|corner| (corner[i] - exact[i]).abs()).fold(0.0, f64::max);
+                *noise = noise.hypot(furthest / 3.0);
             }
         }
         Ok(noise)
     }
 
-    /// The results with one input moved by a multiple of its noise.
-    fn nudged(&self, input: usize, multiple: f64) -> Result<Vec<f64>> {
-        let pairs = self.inputs[input].values().into_iter().zip(self.carried[input].values());
-        let bytes = encode(DType::F32, &pairs.map(|(value, noise)| value + multiple * noise).collect::<Vec<_>>());
-        let mut inputs = self.inputs.to_vec();
-        inputs[input] = View { layout: Layout::new(DType::F32, &inputs[input].shape())?, bytes: &bytes };
+    /// The results with the first two inputs moved by these multiples of their noise.
+    fn nudged(&self, multiples: [f64; 2]) -> Result<Vec<f64>> {
+        let moved = self.inputs.iter().zip(self.carried).zip(multiples).map(|((input, carried), multiple)| {
+            let pairs = input.values().into_iter().zip(carried.values());
+            encode(DType::F32, &pairs.map(|(value, noise)| value + multiple * noise).collect::<Vec<_>>())
+        });
+        let (moved, mut inputs): (Vec<Vec<u8>>, _) = (moved.collect(), self.inputs.to_vec());
+        for (input, bytes) in inputs.iter_mut().zip(&moved) {
+            *input = View { layout: Layout::new(DType::F32, &input.shape())?, bytes };
+        }
         evaluate(self.op, &inputs, self.shape)
     }
 
