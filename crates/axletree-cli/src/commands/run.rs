@@ -164,13 +164,13 @@ impl Speaker<'_> {
         }
         // The first token comes with the prompt, so only the steps after it are timed.
         let steps = self.context.tokens().len() - prompt.len();
-        let rate = |tokens: usize, time: Duration| tokens as f64 / time.as_secs_f64().max(1e-9);
-        status(format_args!(
-            "{}: read {computed} tokens at {:.1} tokens/s, wrote {count} at {:.1} tokens/s",
-            device_names(self.context.model().placement()),
-            rate(computed, prompt_time),
-            rate(steps, answer_time),
-        ));
+        let speed = |tokens: usize, time: Duration| match tokens {
+            0 => String::new(),
+            _ => format!(" at {:.1} tokens/s", tokens as f64 / time.as_secs_f64()),
+        };
+        let (devices, reading, writing) =
+            (device_names(self.context.model().placement()), speed(computed, prompt_time), speed(steps, answer_time));
+        status(format_args!("{devices}: read {computed} tokens{reading}, wrote {count}{writing}"));
         Ok(answer)
     }
 }

@@ -50,10 +50,16 @@ impl Default for Hub {
 }
 
 impl Hub {
-    /// Downloads from this address, such as a mirror's.
+    /// Downloads from this address, such as a mirror's. `HF_TOKEN` is not sent to it.
     #[must_use]
     pub fn endpoint(self, endpoint: impl Into<String>) -> Self {
-        Hub { endpoint: endpoint.into(), ..self }
+        Hub { endpoint: endpoint.into(), token: None, ..self }
+    }
+
+    /// Sends this access token, which gated and private models need. Call it after [`Hub::endpoint`].
+    #[must_use]
+    pub fn token(self, token: impl Into<String>) -> Self {
+        Hub { token: Some(token.into()), ..self }
     }
 
     /// Keeps downloads in this folder.

@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 
-use axletree_core::{Device, Registry, Result};
+use axletree_core::{Device, Error, Registry, Result};
 
 use crate::ModelOptions;
 
@@ -12,18 +12,12 @@ const MAX_DRIVER_BYTES: u64 = 256 << 20;
 pub(super) struct Capacities {
     budgets: Vec<(Device, u64)>,
     answers: RefCell<Vec<(Device, Result<Option<u64>>)>>,
-    /// A device that the user did not name may fail without failing the whole.
-    tolerates_failures: bool,
 }
 
 impl Capacities {
     pub(super) fn new(registry: &Registry, options: &ModelOptions) -> Result<Capacities> {
         let budgets = options.budgets.iter().map(|(name, bytes)| Ok((registry.device(name)?, *bytes)));
-        Ok(Capacities {
-            budgets: budgets.collect::<Result<_>>()?,
-            answers: RefCell::default(),
-            tolerates_failures: options.devices.is_empty(),
-        })
+        Ok(Capacities { budgets: budgets.collect::<Result<_>>()?, answers: RefCell::default() })
     }
 
     /// `None` if there is no known limit.
@@ -33,15 +27,15 @@ impl Capacities {
             answers.push((device.clone(), self.ask(device)));
             answers.len() - 1
         });
-        answers[index].1.clone().or_else(|error| if self.tolerates_failures { Ok(Some(0)) } else { Err(error) })
+        answers[index].1.clone()
     }
 
-    /// The devices that could not be asked, as notices.
-    pub(super) fn failures(&self) -> Vec<String> {
-        let answers = self.answers.borrow();
-        answers
+    /// The devices that could not be asked, and why.
+    pub(super) fn failures(&self) -> Vec<(Device, Error)> {
+        self.answers
+            .borrow()
             .iter()
-            .filter_map(|(_, answer)| Some(format!("a device is left out: {}", answer.as_ref().err()?)))
+            .filter_map(|(device, answer)| Some((device.clone(), answer.clone().err()?)))
             .collect()
     }
 

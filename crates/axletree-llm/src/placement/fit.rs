@@ -31,8 +31,8 @@ pub(super) struct Fitter<'a> {
     /// The most working memory that each device has been seen to need.
     reserves: Vec<(Device, u64)>,
     may_borrow: bool,
-    /// Why tensors were pinned away from their unit.
-    declined: Vec<Fallback>,
+    /// Why items were pinned away from their unit.
+    declined: Vec<(usize, Fallback)>,
     oversized: Vec<String>,
 }
 
@@ -151,7 +151,7 @@ impl<'a> Fitter<'a> {
             let item = self.inventory.items.iter().position(|item| item.name == fallback.label);
             if let Some(item) = item.filter(|&item| self.pins[item].is_none()) {
                 self.pins[item..item + count].fill(Some(Home::Whole(fallback.actual.clone())));
-                self.declined.push(fallback.clone());
+                self.declined.push((item, fallback.clone()));
             }
         }
         self.declined.len() > before
@@ -178,12 +178,19 @@ impl<'a> Fitter<'a> {
     ) -> Result<Fit> {
         let layers = self.inventory.layers();
         let offloaded_layers = units[1..=layers].iter().filter(|home| *home.device() != self.request.cpu).count();
-        let fallbacks = [&self.declined, remaining].concat();
+        // A later round may have sent a tensor's whole layer after it.
+        let is_apart =
+            |item: usize| units[self.inventory.items[item].unit].device() != arrangement.homes[item].device();
+        let declined = self.declined.iter().filter(|(item, _)| is_apart(*item)).map(|(_, fallback)| fallback);
+        let fallbacks: Vec<Fallback> = declined.chain(remaining).cloned().collect();
 
         let missing_gpu = self.request.missing_gpu.as_ref();
         let mut notices: Vec<_> =
             missing_gpu.iter().filter(|gpu| gpu.was_asked_for).map(|gpu| gpu.notice.clone()).collect();
-        notices.extend(self.capacities.failures());
+        if missing_gpu.is_none() {
+            notices
+                .extend(self.capacities.failures().iter().map(|(_, error)| format!("a device is left out: {error}")));
+        }
         if self.options.split_mode == SplitMode::Row && self.rows.is_none() && missing_gpu.is_none() {
             notices.push("rows are not split, since only one device can take them".to_owned());
         }

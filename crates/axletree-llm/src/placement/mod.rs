@@ -39,19 +39,27 @@ impl Placement {
     ///
     /// If they cannot fit, the error is [`ErrorKind::OutOfMemory`], and gives the shortfall and what would fit.
     pub fn new(registry: &Registry, file: &ModelFile, options: &ModelOptions) -> Result<Placement> {
-        let request = Request::new(registry, options)?;
         let capacities = Capacities::new(registry, options)?;
-        let attempt = |options: &ModelOptions| {
-            let inventory = Inventory::new(file, options)?;
-            let fit = Fitter::new(&inventory, &request, &capacities, options)?.fit()?;
-            Ok(Placement { inventory, options: options.clone(), fit })
-        };
-        attempt(options).map_err(|error: Error| match (error.kind(), Inventory::new(file, options)) {
-            (ErrorKind::OutOfMemory, Ok(inventory)) => {
-                Error::new(error.kind(), format!("{error}; {}", remedy(&inventory, options, attempt)))
+        // Leaving a device out would change what the user's names and indices mean.
+        let may_leave_out =
+            !options.strict && options.devices.is_empty() && options.tensor_split.is_empty() && options.main_gpu == 0;
+        loop {
+            let failed = capacities.failures();
+            let request = Request::new(registry, options, &failed)?;
+            let attempt = |options: &ModelOptions| -> Result<Placement> {
+                let inventory = Inventory::new(file, options)?;
+                let fit = Fitter::new(&inventory, &request, &capacities, options)?.fit()?;
+                Ok(Placement { inventory, options: options.clone(), fit })
+            };
+            match attempt(options) {
+                Err(_) if may_leave_out && capacities.failures().len() > failed.len() => {}
+                Err(error) if error.kind() == ErrorKind::OutOfMemory => {
+                    let remedy = remedy(&Inventory::new(file, options)?, options, attempt);
+                    return Err(Error::new(error.kind(), format!("{error}; {remedy}")));
+                }
+                result => return result,
             }
-            _ => error,
-        })
+        }
     }
 
     /// Allocates the weights and reads them.

@@ -1,6 +1,6 @@
 //! The user's choices, with names resolved to devices.
 
-use axletree_core::{Device, DeviceKind, Registry, Result};
+use axletree_core::{Device, DeviceKind, Error, Registry, Result};
 use fancy_regex::Regex;
 
 use crate::errors::invalid_input;
@@ -25,10 +25,12 @@ pub(super) struct MissingGpu {
 }
 
 impl Request {
-    pub(super) fn new(registry: &Registry, options: &ModelOptions) -> Result<Request> {
+    /// Leaves out the `failed` devices.
+    pub(super) fn new(registry: &Registry, options: &ModelOptions, failed: &[(Device, Error)]) -> Result<Request> {
         let cpu = (registry.device("CPU"))
             .or_else(|error| registry.devices_of_kind(DeviceKind::Cpu).into_iter().next().ok_or(error))?;
-        let candidates = candidates(registry, options)?;
+        let mut candidates = candidates(registry, options)?;
+        candidates.retain(|device| failed.iter().all(|(broken, _)| broken != device));
         let overrides = options.overrides.iter().map(|(pattern, device)| {
             let pattern = Regex::new(pattern)
                 .map_err(|error| invalid_input(format!("{pattern:?} is not a regular expression: {error}")))?;
@@ -36,7 +38,7 @@ impl Request {
         });
         let overrides = overrides.collect::<Result<_>>()?;
         if candidates.iter().all(|device| *device == cpu) {
-            let missing_gpu = missing_gpu(registry, options);
+            let missing_gpu = missing_gpu(registry, options, failed);
             return Ok(Request { cpu, groups: Vec::new(), main: None, shares: None, overrides, missing_gpu });
         }
 
@@ -96,7 +98,7 @@ fn by_rank(mut devices: Vec<Device>, main: &Device) -> Vec<Vec<Device>> {
     devices.chunk_by(|a, b| a.info().kind == b.info().kind).map(<[Device]>::to_vec).collect()
 }
 
-fn missing_gpu(registry: &Registry, options: &ModelOptions) -> Option<MissingGpu> {
+fn missing_gpu(registry: &Registry, options: &ModelOptions, failed: &[(Device, Error)]) -> Option<MissingGpu> {
     let was_asked_for = options.gpu_layers.is_some_and(|layers| layers > 0)
         || !options.tensor_split.is_empty()
         || options.main_gpu > 0
@@ -105,7 +107,8 @@ fn missing_gpu(registry: &Registry, options: &ModelOptions) -> Option<MissingGpu
         let notice = "a GPU was asked for, but the only device named is the CPU".to_owned();
         return was_asked_for.then_some(MissingGpu { was_asked_for, notice });
     }
-    let reasons: Vec<_> = registry.skipped().iter().map(|skip| format!("{}: {}", skip.name, skip.reason)).collect();
+    let mut reasons: Vec<_> = registry.skipped().iter().map(|skip| format!("{}: {}", skip.name, skip.reason)).collect();
+    reasons.extend(failed.iter().map(|(_, error)| error.to_string()));
     let reasons = if reasons.is_empty() { "no backend found one".to_owned() } else { reasons.join("; ") };
     let notice = format!("no GPU can be used, so the CPU runs the model ({reasons})");
     (options.gpu_layers != Some(0)).then_some(MissingGpu { was_asked_for, notice })

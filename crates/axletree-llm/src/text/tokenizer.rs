@@ -56,7 +56,7 @@ enum Words {
 impl Tokenizer {
     pub(crate) fn new(mut vocabulary: Vocabulary<'_>) -> Result<Self> {
         let len = vocabulary.pieces.len();
-        let ids: TokenIds = vocabulary.pieces.iter().map(|piece| piece.text.as_ref().into()).zip(0..).collect();
+        let mut ids: TokenIds = vocabulary.pieces.iter().map(|piece| piece.text.as_ref().into()).zip(0..).collect();
         let known = |token: Option<u32>| token.filter(|&token| (token as usize) < len);
         let (begin, end) = (known(vocabulary.begin), known(vocabulary.end));
 
@@ -64,6 +64,8 @@ impl Tokenizer {
         for &token in &named_stops {
             vocabulary.pieces[token as usize].kind = PieceKind::Control;
         }
+        // Only a marker in the text makes a control token; merging never does.
+        ids.retain(|_, &mut token| vocabulary.pieces[token as usize].kind != PieceKind::Control);
         let words = match &vocabulary.alphabet {
             Alphabet::Bytes { splits } => {
                 Words::Bytes(splits.iter().map(|split| compile(split)).collect::<Result<_>>()?)
@@ -230,7 +232,7 @@ fn word_starts(text: &str) -> impl Iterator<Item = usize> {
 
 impl fmt::Debug for Tokenizer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Tokenizer").field("tokens", &self.ids.len()).finish_non_exhaustive()
+        f.debug_struct("Tokenizer").field("tokens", &(self.printed_starts.len() - 1)).finish_non_exhaustive()
     }
 }
 

@@ -2,11 +2,11 @@
 
 use std::path::{Path, PathBuf};
 
-use axletree::llm::{Message, ModelFile, Sampler, read_text};
+use axletree::llm::{Message, ModelFile, Placement, Sampler, read_text};
 use axletree::{DType, Result};
 use serde_json::{Value, from_value};
 
-use crate::support::{distance, fixtures, load, options};
+use crate::support::{distance, fixtures, load, options, registry};
 
 /// The recorded answers of one kind, with each model's path.
 fn answers(kind: &str) -> Vec<(PathBuf, Value)> {
@@ -86,6 +86,19 @@ fn perplexity_is_within_one_percent() {
         let theirs = answer["perplexity"].as_f64().unwrap();
         println!("{path:?}: {ours} against {theirs}");
         assert!((ours / theirs - 1.0).abs() < 0.01, "{path:?}: {ours} against {theirs}");
+    }
+}
+
+#[test]
+fn the_arena_is_no_larger_than_the_compute_buffer() {
+    for (path, answer) in answers("perplexity") {
+        let options = options().context_len(512).batch_len(512).logit_rows(128);
+        let placement = Placement::new(&registry(&[]), &ModelFile::open(&path).unwrap(), &options).unwrap();
+        let cpu = &placement.devices()[0];
+        let (ours, theirs) =
+            ((cpu.arena + cpu.scratch) as f64 / f64::from(1 << 20), answer["compute_mib"].as_f64().unwrap());
+        println!("{path:?}: {ours} MiB against {theirs}");
+        assert!(ours <= theirs, "{path:?}: {ours} MiB against {theirs}");
     }
 }
 

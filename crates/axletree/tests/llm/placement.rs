@@ -1,8 +1,10 @@
 //! Fitting a model to simulated devices.
 
-use axletree::ErrorKind::{InvalidInput, NotFound, OutOfMemory, Unsupported};
+use std::sync::Arc;
+
+use axletree::ErrorKind::{Backend, InvalidInput, NotFound, OutOfMemory, Unsupported};
 use axletree::llm::{DeviceUse, ModelFile, ModelOptions, Placement, SplitMode};
-use axletree::{CpuBackend, DType, DeviceKind, Node, Op, Registry, Result, Support};
+use axletree::{CpuBackend, DType, DeviceInfo, DeviceKind, Error, Node, Op, Registry, Result, Support, backend};
 use axletree_conformance::{Fault, Simulator};
 
 use crate::support::{assert_close, assert_error, gpu, gpus, logits, registry, tokens, try_logits};
@@ -135,8 +137,11 @@ fn an_accepted_plan_holds_a_full_context_within_its_figures() {
         context.eval(&tokens(39)).unwrap();
         context.eval(&[1]).unwrap();
         for gpu in &gpus {
-            let planned =
-                placement.devices().iter().find(|used| used.device == *gpu.device()).map_or(0, DeviceUse::total);
+            let planned = placement
+                .devices()
+                .iter()
+                .find(|used| used.device.name() == gpu.device().name())
+                .map_or(0, DeviceUse::total);
             assert!(gpu.peak_bytes() <= planned, "round {round}: {} > {planned}", gpu.peak_bytes());
         }
     }
@@ -192,4 +197,56 @@ fn one_gpu_seen_through_two_backends_is_used_once() {
     let registry = backends.with(CpuBackend::new());
     assert_eq!(layers(Placement::new(&registry, &file(), &options())), "A0:2 CPU:2");
     assert_eq!(layers(Placement::new(&registry, &file(), &options().devices(["B0"]))), "B0:2 CPU:2");
+}
+
+/// A GPU that is listed, but fails as soon as it is used.
+struct Broken;
+
+impl backend::Backend for Broken {
+    fn name(&self) -> &str {
+        "Broken"
+    }
+
+    fn devices(&self) -> Vec<Result<Arc<dyn backend::Device>>> {
+        vec![Ok(Arc::new(Broken))]
+    }
+}
+
+impl backend::Device for Broken {
+    fn info(&self) -> DeviceInfo {
+        DeviceInfo::new("Broken0", DeviceKind::Gpu)
+    }
+
+    fn buffer_types(&self) -> Vec<Arc<dyn backend::BufferType>> {
+        backend::Backend::devices(&CpuBackend::new()).remove(0).unwrap().buffer_types()
+    }
+
+    fn supports(&self, _: &Node) -> Support {
+        Support::Offload
+    }
+
+    fn open(&self) -> Result<Box<dyn backend::Stream>> {
+        Err(Error::new(Backend, "its self-test failed"))
+    }
+
+    fn free_memory(&self) -> Result<Option<u64>> {
+        self.open().map(|_| None)
+    }
+}
+
+#[test]
+fn a_gpu_that_fails_when_woken_is_left_out_with_its_reason() {
+    let place = |others: &[Simulator], options: ModelOptions| {
+        let registry = Registry::new().with(Broken).with(Simulator::backend("Sim", others)).with(CpuBackend::new());
+        Placement::new(&registry, &file(), &options)
+    };
+    let (working, reason) = (gpus([gpu()]), "Broken0: its self-test failed");
+    for (others, expected) in [(&working[..], "Sim0:4"), (&[], "CPU:4")] {
+        let placement = place(others, options().gpu_layers(99));
+        assert!(matches!(placement.as_ref().unwrap().notices(), [only] if only.contains(reason)));
+        assert_eq!(layers(placement), expected);
+    }
+    assert_error(place(&working, options().strict(true)), Backend, &[reason]);
+    assert_error(place(&working, options().devices(["Broken0"])), Backend, &[reason]);
+    assert!(place(&working, options().main_gpu(1)).unwrap().notices().is_empty(), "an unused GPU is not woken");
 }
