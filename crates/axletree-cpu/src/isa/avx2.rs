@@ -27,6 +27,7 @@ impl Floats for F {
         fn max(self, other: F) -> F = F(_mm256_max_ps(self.0, other.0));
         fn min(self, other: F) -> F = F(_mm256_min_ps(self.0, other.0));
         fn swap_pairs(self) -> F = F(_mm256_permute_ps::<0b10_11_00_01>(self.0));
+        fn as_ints(self) -> I = I(_mm256_castps_si256(self.0));
         fn round(self) -> I = I(_mm256_cvtps_epi32(self.0));
         fn sum(self) -> f32 = {
             let four = _mm_add_ps(_mm256_castps256_ps128(self.0), _mm256_extractf128_ps::<1>(self.0));
@@ -56,18 +57,18 @@ impl Ints for I {
         fn shr(self, bits: usize) -> I = I(_mm256_srlv_epi32(self.0, _mm256_set1_epi32(bits as i32)));
         fn lookup(self, table: &[i8; 16]) -> I =
             I(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast())), self.0));
+        fn pinned(self) -> I = I(pin(self.0));
         fn to_floats(self) -> F = F(_mm256_cvtepi32_ps(self.0));
         fn as_floats(self) -> F = F(_mm256_castsi256_ps(self.0));
     }
 }
 
-/// Hides a sum from the optimizer, which would otherwise turn a chain of additions into a tree and spill it.
 #[target_feature(enable = "avx2")]
 #[inline]
-fn in_order(mut sums: __m256i) -> I {
+fn pin(mut vector: __m256i) -> __m256i {
     // SAFETY: there is no instruction.
-    unsafe { asm!("/* {0} */", inout(ymm_reg) sums, options(pure, nomem, nostack, preserves_flags)) };
-    I(sums)
+    unsafe { asm!("/* {0} */", inout(ymm_reg) vector, options(nostack, preserves_flags)) };
+    vector
 }
 
 pub(crate) struct Avx2;
@@ -87,14 +88,14 @@ impl Isa for Avx2 {
 
     intrinsics! {
         // The halves may wrap on the way: once a format's offset is taken off, a group's sum fits.
-        fn dot_codes(sums: I, codes: I, x: I) -> I = in_order(_mm256_add_epi16(sums.0, _mm256_maddubs_epi16(codes.0, x.0)));
+        fn dot_codes(sums: I, codes: I, x: I) -> I = I(_mm256_add_epi16(sums.0, _mm256_maddubs_epi16(codes.0, x.0)));
         fn finish_codes(sums: I) -> I = I(_mm256_madd_epi16(sums.0, _mm256_set1_epi16(1)));
         // The sign moves to the activations, which are never -128, so no pair saturates.
         fn dot_bytes(sums: I, bytes: I, x: I) -> I =
             sums + Self::finish_codes(I(_mm256_maddubs_epi16(_mm256_abs_epi8(bytes.0), _mm256_sign_epi8(x.0, bytes.0))));
         fn widen_bytes(bytes: I) -> [I; 2] =
             [I(_mm256_srai_epi16::<8>(_mm256_slli_epi16::<8>(bytes.0))), I(_mm256_srai_epi16::<8>(bytes.0))];
-        fn dot_wide(sums: I, values: I, x: I) -> I = in_order(_mm256_add_epi32(sums.0, _mm256_madd_epi16(values.0, x.0)));
+        fn dot_wide(sums: I, values: I, x: I) -> I = I(_mm256_add_epi32(sums.0, _mm256_madd_epi16(values.0, x.0)));
     }
 }
 

@@ -26,6 +26,7 @@ impl Floats for F {
         fn max(self, other: F) -> F = F(_mm512_max_ps(self.0, other.0));
         fn min(self, other: F) -> F = F(_mm512_min_ps(self.0, other.0));
         fn swap_pairs(self) -> F = F(_mm512_permute_ps::<0b10_11_00_01>(self.0));
+        fn as_ints(self) -> I = I(_mm512_castps_si512(self.0));
         fn round(self) -> I = I(_mm512_cvtps_epi32(self.0));
         fn sum(self) -> f32 = _mm512_reduce_add_ps(self.0);
         fn largest(self) -> f32 = _mm512_reduce_max_ps(self.0);
@@ -44,9 +45,18 @@ impl Ints for I {
         fn shr(self, bits: usize) -> I = I(_mm512_srlv_epi32(self.0, _mm512_set1_epi32(bits as i32)));
         fn lookup(self, table: &[i8; 16]) -> I =
             I(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast())), self.0));
+        fn pinned(self) -> I = I(pin(self.0));
         fn to_floats(self) -> F = F(_mm512_cvtepi32_ps(self.0));
         fn as_floats(self) -> F = F(_mm512_castsi512_ps(self.0));
     }
+}
+
+#[target_feature(enable = "avx512f")]
+#[inline]
+fn pin(mut vector: __m512i) -> __m512i {
+    // SAFETY: there is no instruction.
+    unsafe { std::arch::asm!("/* {0} */", inout(zmm_reg) vector, options(nostack, preserves_flags)) };
+    vector
 }
 
 pub(crate) struct Avx512Vnni;

@@ -38,6 +38,7 @@ pub(crate) trait Floats:
     fn largest(self) -> f32;
     /// To the nearest integer, ties to even.
     fn round(self) -> Self::Ints;
+    fn as_ints(self) -> Self::Ints;
 }
 
 /// 32-bit lanes, each an integer or four bytes.
@@ -57,6 +58,13 @@ pub(crate) trait Ints: Copy + Add<Output = Self> + BitAnd<Output = Self> + BitOr
     fn lookup(self, table: &[i8; 16]) -> Self;
     fn to_floats(self) -> Self::Floats;
     fn as_floats(self) -> Self::Floats;
+
+    /// Makes the compiler compute the value here, before any later load. Left to itself, it reorders an unrolled
+    /// kernel until the registers spill.
+    #[inline(always)]
+    fn pinned(self) -> Self {
+        self
+    }
 }
 
 /// An instruction tier.

@@ -52,6 +52,7 @@ impl Floats for F {
         fn max(self, other: F) -> F = F(from_fn(|i| if self.0[i] > other.0[i] { self.0[i] } else { other.0[i] }));
         fn min(self, other: F) -> F = F(from_fn(|i| if self.0[i] < other.0[i] { self.0[i] } else { other.0[i] }));
         fn swap_pairs(self) -> F = F(from_fn(|i| self.0[i ^ 1]));
+        fn as_ints(self) -> I = I(self.0.map(|value| value.to_bits() as i32));
         fn round(self) -> I = I(self.0.map(|value| value.round_ties_even() as i32));
         fn sum(self) -> f32 = self.0.iter().sum();
         fn largest(self) -> f32 = self.0.into_iter().fold(f32::NEG_INFINITY, f32::max);

@@ -46,8 +46,13 @@ impl<S: Isa, W: Format> Pair<S, W> {
     }
 
     #[inline(always)]
+    unsafe fn x(record: *const u8, step: usize) -> S::I {
+        S::I::splat(record.add(CODES + 4 * step).cast::<i32>().read())
+    }
+
+    #[inline(always)]
     unsafe fn dot(sums: S::I, codes: S::I, x: S::I) -> S::I {
-        if W::FULL_BYTES { S::dot_bytes(sums, codes, x) } else { S::dot_codes(sums, codes, x) }
+        if W::FULL_BYTES { S::dot_bytes(sums, codes, x) } else { S::dot_codes(sums, codes, x) }.pinned()
     }
 
     /// Adds one group's scaled sums to a token's totals.
@@ -57,7 +62,8 @@ impl<S: Isa, W: Format> Pair<S, W> {
         if W::HAS_MINIMUM {
             total = minimum.mul_add(S::F::splat(record.add(SUM).cast::<f32>().read()), total);
         }
-        sums.to_floats().mul_add(scale * S::F::splat(record.add(SCALE).cast::<f32>().read()), total)
+        let total = sums.to_floats().mul_add(scale * S::F::splat(record.add(SCALE).cast::<f32>().read()), total);
+        total.as_ints().pinned().as_floats()
     }
 
     #[inline(always)]
@@ -76,21 +82,25 @@ impl<S: Isa, W: Format> Pair<S, W> {
                     for line in (group * Self::BLOCK / W::GROUPS).div_ceil(64)..((group + 1) * Self::BLOCK / W::GROUPS).div_ceil(64) {
                         S::prefetch(start.wrapping_add(PREFETCH_BYTES + 64 * line));
                     }
-                    let mut codes = [S::I::splat(0); 8];
-                    for step in 0..W::STEPS {
-                        codes[step] = Self::codes(block, group, step);
-                    }
-                    let (scale, minimum) = (W::scale(block, group), W::minimum(block, group));
-                    for token in 0..tokens {
-                        let record = activations.add(((index * W::GROUPS + group) * tokens + token) * record_bytes);
-                        let mut sums = Self::start(record);
+                    let records = activations.add((index * W::GROUPS + group) * tokens * record_bytes);
+                    if ONE_TOKEN {
+                        let mut sums = Self::start(records);
                         for step in 0..W::STEPS {
-                            sums = Self::dot(sums, codes[step], S::I::splat(record.add(CODES + 4 * step).cast::<i32>().read()));
+                            sums = Self::dot(sums, Self::codes(block, group, step), Self::x(records, step));
                         }
-                        if ONE_TOKEN {
-                            total = Self::add_group(total, sums, scale, minimum, record);
-                        } else {
-                            let results = results.add(token * BLOCK_ROWS);
+                        total = Self::add_group(total, sums, W::scale(block, group), W::minimum(block, group), records);
+                    } else {
+                        let (scale, minimum) = (W::scale(block, group), W::minimum(block, group));
+                        let mut codes = [S::I::splat(0); 8];
+                        for step in 0..W::STEPS {
+                            codes[step] = Self::codes(block, group, step).pinned();
+                        }
+                        for token in 0..tokens {
+                            let (record, results) = (records.add(token * record_bytes), results.add(token * BLOCK_ROWS));
+                            let mut sums = Self::start(record);
+                            for step in 0..W::STEPS {
+                                sums = Self::dot(sums, codes[step], Self::x(record, step));
+                            }
                             Self::add_group(S::F::load(results), sums, scale, minimum, record).store(results);
                         }
                     }
@@ -184,10 +194,10 @@ impl<S: Isa, W: Format> Pair<S, W> {
             each_group!(step in Self::TILE_STEPS, {
                 let codes = [S::I::load(slot(step, 0)), S::I::load(slot(step, 1))];
                 for token in 0..S::TILE_TOKENS {
-                    let x = S::I::splat(x.add(token * record_bytes + CODES + 4 * step).cast::<i32>().read());
+                    let x = Self::x(x.add(token * record_bytes), step);
                     for half in 0..2 {
                         let sums = &mut sums[token][half];
-                        *sums = if Self::WIDE { S::dot_wide(*sums, codes[half], x) } else { Self::dot(*sums, codes[half], x) };
+                        *sums = if Self::WIDE { S::dot_wide(*sums, codes[half], x).pinned() } else { Self::dot(*sums, codes[half], x) };
                     }
                 }
             });
