@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::sync::{Arc, LazyLock, Mutex};
 
 use crate::error::ensure;
-use crate::order::{self, Access, Claim};
+use crate::order::{self, Access, Claims};
 use crate::planner::Planner;
 use crate::{BufferTypeInfo, Error, ErrorKind, HostMemory, Layout, Result, Tensor, backend};
 
@@ -133,7 +133,7 @@ struct Inner {
     buffer_type: BufferType,
     size: usize,
     writable: bool,
-    claims: Mutex<Vec<Claim>>,
+    claims: Mutex<Vec<Claims>>,
 }
 
 impl Buffer {
@@ -182,7 +182,7 @@ impl Buffer {
         &*self.0.implementation
     }
 
-    pub(crate) fn claims(&self) -> &Mutex<Vec<Claim>> {
+    pub(crate) fn claims(&self) -> &Mutex<Vec<Claims>> {
         &self.0.claims
     }
 

@@ -60,6 +60,11 @@ impl Error {
     pub fn context(self, subject: impl fmt::Display) -> Error {
         Error::new(self.kind, format_args!("{subject}: {}", self.message))
     }
+
+    /// Names the device, unless the run was only cancelled.
+    pub(crate) fn on_device(self, name: &str) -> Error {
+        if self.kind == ErrorKind::Cancelled { self } else { self.context(name) }
+    }
 }
 
 impl fmt::Display for Error {

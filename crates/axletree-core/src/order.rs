@@ -73,10 +73,28 @@ impl Access {
     }
 }
 
-/// An access that may still be in flight.
-pub(crate) struct Claim {
-    access: Access,
-    ticket: Ticket,
+/// One timeline's accesses to a buffer that may still be in flight, oldest first, with their tickets' numbers.
+pub(crate) struct Claims {
+    timeline: Arc<Timeline>,
+    accesses: VecDeque<(u64, Access)>,
+}
+
+impl Claims {
+    fn forget_finished(&mut self) {
+        let finished = self.timeline.finished.load(Ordering::Acquire);
+        while self.accesses.pop_front_if(|(number, _)| *number <= finished).is_some() {}
+    }
+
+    /// A timeline's operations end in order, so only its latest conflict need be waited for.
+    fn note_conflict(&self, access: &Access, earlier: &mut Vec<Ticket>) {
+        let Some(&(number, _)) = self.accesses.iter().rfind(|(_, claimed)| claimed.conflicts_with(access)) else {
+            return;
+        };
+        match earlier.iter_mut().find(|ticket| Arc::ptr_eq(&ticket.timeline, &self.timeline)) {
+            Some(ticket) => ticket.number = ticket.number.max(number),
+            None => earlier.push(Ticket { timeline: self.timeline.clone(), number }),
+        }
+    }
 }
 
 /// One operation's place on a timeline.
@@ -92,6 +110,8 @@ pub(crate) type KeepAlive = [Option<Arc<dyn Any + Send + Sync>>; 2];
 /// A sequence of operations that end in order: a stream's, or a thread's own reads and writes.
 #[derive(Default)]
 pub(crate) struct Timeline {
+    /// For errors. The host's timelines have none.
+    device: String,
     state: Mutex<State>,
     submitted: Condvar,
     finished: AtomicU64,
@@ -104,11 +124,15 @@ struct State {
     submitted: u64,
     sleepers: usize,
     in_flight: VecDeque<(u64, Arc<dyn backend::Fence>, KeepAlive)>,
-    /// The earliest failure that nobody has been told of.
-    failure: Option<(u64, Error)>,
+    /// The failures that nobody has been told of, earliest first.
+    failures: VecDeque<(u64, Error)>,
 }
 
 impl Timeline {
+    pub(crate) fn on(device: &str) -> Arc<Timeline> {
+        Arc::new(Timeline { device: device.into(), ..Timeline::default() })
+    }
+
     /// Claims ranges for the next operation, and lists in `earlier` what it must wait for.
     ///
     /// Only one thread at a time may begin operations on a timeline.
@@ -122,12 +146,18 @@ impl Timeline {
         earlier.clear();
         let _claiming = lock(&CLAIMING);
         for (buffer, access) in accesses {
-            let mut claims = lock(buffer.claims());
-            claims.retain(|claim| !claim.ticket.is_finished());
-            let foreign = claims.iter().filter(|claim| !Arc::ptr_eq(&claim.ticket.timeline, self));
-            earlier
-                .extend(foreign.filter(|claim| claim.access.conflicts_with(&access)).map(|claim| claim.ticket.clone()));
-            claims.push(Claim { access, ticket: ticket.clone() });
+            let mut all = lock(buffer.claims());
+            all.iter_mut().for_each(Claims::forget_finished);
+            let is_own = |claims: &Claims| Arc::ptr_eq(&claims.timeline, self);
+            all.iter().filter(|claims| !is_own(claims)).for_each(|claims| claims.note_conflict(&access, earlier));
+            // Taking over an idle list keeps a steady step from allocating.
+            let own = all.iter().position(is_own).or_else(|| all.iter().position(|claims| claims.accesses.is_empty()));
+            let own = match own {
+                Some(index) => &mut all[index],
+                None => all.push_mut(Claims { timeline: self.clone(), accesses: VecDeque::new() }),
+            };
+            own.timeline = self.clone();
+            own.accesses.push_back((ticket.number, access));
         }
         Operation { ticket, pending: None }
     }
@@ -152,7 +182,7 @@ impl Timeline {
             let mut state = lock(&self.state);
             let retired = state.in_flight.pop_front();
             if let Err(error) = result {
-                state.failure.get_or_insert((number, error));
+                state.failures.push_back((number, error.on_device(&self.device)));
             }
             self.publish(&state);
             drop((state, retired));
@@ -182,7 +212,8 @@ impl Ticket {
         let waited = self.timeline.submitted.wait_while(state, |state| state.submitted < self.number);
         let mut state = waited.unwrap_or_else(PoisonError::into_inner);
         state.sleepers -= 1;
-        state.in_flight.iter().rfind(|(number, ..)| *number <= self.number).map(|(_, fence, _)| fence.clone())
+        let covered = state.in_flight.partition_point(|(number, ..)| *number <= self.number);
+        covered.checked_sub(1).map(|last| state.in_flight[last].1.clone())
     }
 
     /// Blocks until the operation has ended, well or badly.
@@ -196,8 +227,9 @@ impl Ticket {
     /// Blocks until the operation has ended, and reports, once, the first failure up to it.
     pub(crate) fn wait(&self) -> Result<()> {
         self.finish();
-        let failure = lock(&self.timeline.state).failure.take_if(|(number, _)| *number <= self.number);
-        failure.map_or(Ok(()), |(_, error)| Err(error))
+        let failures = &mut lock(&self.timeline.state).failures;
+        let covered = failures.partition_point(|(number, _)| *number <= self.number);
+        failures.drain(..covered).next().map_or(Ok(()), |(_, error)| Err(error))
     }
 }
 

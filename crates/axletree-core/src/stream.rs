@@ -43,7 +43,11 @@ impl Executable {
 
 impl Stream {
     pub(crate) fn new(device: Device, implementation: Box<dyn backend::Stream>) -> Stream {
-        Stream { device, timeline: Arc::default(), queue: Mutex::new(Queue { implementation, earlier: Vec::new() }) }
+        Stream {
+            timeline: Timeline::on(device.name()),
+            device,
+            queue: Mutex::new(Queue { implementation, earlier: Vec::new() }),
+        }
     }
 
     /// The device that does the work.
@@ -187,9 +191,7 @@ impl Stream {
     fn guarded<T>(&self, call: impl FnOnce() -> Result<T>) -> Result<T> {
         catch_unwind(AssertUnwindSafe(call))
             .unwrap_or_else(|_| Err(Error::new(ErrorKind::Backend, "the backend panicked; please report this")))
-            .map_err(
-                |error| if error.kind() == ErrorKind::Cancelled { error } else { error.context(self.device.name()) },
-            )
+            .map_err(|error| error.on_device(self.device.name()))
     }
 }
 

@@ -15,7 +15,7 @@ use crate::{Buffer, BufferType, Device, Executable, Layout, Result, RunOptions, 
 pub(super) struct Resources {
     /// Each device's stream, if the plan uses it.
     compute: Vec<Option<Stream>>,
-    /// Second streams, for copies that run ahead.
+    /// Second streams, for copies that overlap a run.
     transfer: Vec<Option<Stream>>,
     arenas: Vec<Vec<Buffer>>,
     staging: Option<Buffer>,
@@ -25,14 +25,12 @@ impl Resources {
     pub(super) fn new(plan: &Plan) -> Result<Resources> {
         let (mut compute, mut transfer) = (vec![false; plan.devices.len()], vec![false; plan.devices.len()]);
         for Schedule { steps, .. } in &plan.schedules {
-            let mut after_first_run = false;
             for step in &steps.steps {
                 match step {
-                    Step::Run { device, .. } => (compute[*device], after_first_run) = (true, true),
+                    Step::Run { device, .. } => compute[*device] = true,
                     Step::Copy(copy) => {
                         [copy.device].into_iter().chain(copy.peer).for_each(|device| compute[device] = true);
-                        transfer[copy.device] |=
-                            copy.ahead && after_first_run && plan.devices[copy.device].info().asynchronous;
+                        transfer[copy.device] |= copy.overlaps;
                     }
                 }
             }
@@ -92,16 +90,16 @@ impl Allocator<'_> {
 #[allow(clippy::large_enum_variant, reason = "there are few, and they are made once")]
 pub(super) enum Action {
     Run { device: usize, executable: Executable, first_node: usize },
-    Copy { device: usize, ahead: bool, from: Tensor, to: Tensor, staged: Option<(usize, Tensor)>, storage: usize },
+    Copy { device: usize, overlaps: bool, from: Tensor, to: Tensor, staged: Option<(usize, Tensor)>, storage: usize },
 }
 
 impl Action {
     pub(super) fn start(&self, resources: &Resources, options: &RunOptions) -> Result<()> {
         match self {
             Action::Run { device, executable, .. } => resources.stream(*device).run(executable, options).map(drop),
-            Action::Copy { device, ahead, from, to, staged, .. } => {
+            Action::Copy { device, overlaps, from, to, staged, .. } => {
                 let stream =
-                    resources.transfer[*device].as_ref().filter(|_| *ahead).unwrap_or(resources.stream(*device));
+                    resources.transfer[*device].as_ref().filter(|_| *overlaps).unwrap_or(resources.stream(*device));
                 match staged {
                     None => stream.copy(from, to).map(drop),
                     Some(_) if stream.try_copy(from, to)? => Ok(()),
@@ -126,12 +124,17 @@ impl Instance {
         let layouts = plan.graph.layouts_at(sizes)?;
         let schedule = plan.schedule_for(&layouts)?;
         let builder = Builder { plan, resources, schedule, layouts };
-        let mut actions = Vec::new();
+        let (mut actions, mut overlapping) = (Vec::new(), Vec::new());
         for step in &schedule.steps.steps {
-            actions.extend(match step {
-                Step::Run { device, nodes } => Some(builder.run(*device, nodes.clone())?),
-                Step::Copy(copy) => builder.copy(copy)?,
-            });
+            match step {
+                Step::Run { device, nodes } => {
+                    // The run is queued first, so that the device has work even if a copy blocks the host to repack.
+                    actions.push(builder.run(*device, nodes.clone())?);
+                    actions.append(&mut overlapping);
+                }
+                Step::Copy(copy) if copy.overlaps => overlapping.extend(builder.copy(copy)?),
+                Step::Copy(copy) => actions.extend(builder.copy(copy)?),
+            }
         }
         let mut ports = HashMap::new();
         for (index, storage) in plan.graph.storages.iter().enumerate() {
@@ -172,7 +175,7 @@ impl Builder<'_> {
         let staged = copy.peer.zip(self.resources.staging.as_ref());
         Ok(Some(Action::Copy {
             device: copy.device,
-            ahead: copy.ahead,
+            overlaps: copy.overlaps,
             from: self.tensor(copy.from, &extent)?,
             to: self.tensor(copy.to, &extent)?,
             staged: staged.map(|(peer, staging)| staging.tensor(extent).map(|host| (peer, host))).transpose()?,

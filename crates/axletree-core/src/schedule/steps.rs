@@ -63,8 +63,8 @@ pub(super) struct Copy {
     pub(super) device: usize,
     /// The source's device, when both ends are device memory and the copy may have to pass through the host.
     pub(super) peer: Option<usize>,
-    /// Whether it starts a run ahead, on a stream of its own.
-    pub(super) ahead: bool,
+    /// Whether it serves the run after next, and goes on a second stream while its device does the next.
+    pub(super) overlaps: bool,
 }
 
 #[derive(Debug, Default)]
@@ -84,6 +84,7 @@ struct Run {
     before: Vec<Copy>,
     write_back: Option<Copy>,
     borrowed_bytes: usize,
+    writes_stored: bool,
 }
 
 struct Cutter<'a> {
@@ -127,7 +128,12 @@ pub(super) fn cut(graph: &Graph, devices: &[Device], assigned: &[usize], arenas:
     }
     let mut runs = runs.into_iter().peekable();
     while let Some(run) = runs.next() {
-        let ahead = runs.peek_mut().into_iter().flat_map(|next| next.before.extract_if(.., |copy| copy.ahead));
+        let is_ready = |copy: &mut Copy| cutter.is_ready_before(copy, &run);
+        let mut ahead: Vec<Copy> =
+            runs.peek_mut().into_iter().flat_map(|next| next.before.extract_if(.., is_ready)).collect();
+        for copy in &mut ahead {
+            copy.overlaps = copy.device == run.device && devices[run.device].info().asynchronous;
+        }
         cutter.cut.steps.extend(run.before.into_iter().chain(ahead).map(Step::Copy));
         cutter.cut.steps.push(Step::Run { device: run.device, nodes: run.nodes });
         cutter.cut.steps.extend(run.write_back.map(Step::Copy));
@@ -146,6 +152,7 @@ impl Cutter<'_> {
                 run.write_back = Some(self.copy(block, place, Place::Stored(storage), run.device));
             }
             self.stored_writes += 1;
+            run.writes_stored = true;
             place
         } else {
             let kept = matches!(graph.storages[storage].kind, StorageKind::Output);
@@ -206,7 +213,19 @@ impl Cutter<'_> {
             to,
             device: destination.or(source).unwrap_or(running),
             peer: destination.and(source).filter(|_| !whole.is_weights()),
-            ahead: whole.is_weights() || matches!(storage.kind, StorageKind::Input),
+            overlaps: false,
+        }
+    }
+
+    /// Whether a copy can start before `run`, because that cannot change its source.
+    fn is_ready_before(&self, copy: &Copy, run: &Run) -> bool {
+        let storage = &self.graph.storages[self.cut.blocks[copy.block].storage];
+        match storage.kind {
+            StorageKind::Input => true,
+            StorageKind::Stored { .. } => {
+                self.graph.layouts[storage.root].is_weights() || !run.writes_stored && copy.peer.is_none()
+            }
+            StorageKind::Temporary | StorageKind::Output => false,
         }
     }
 
