@@ -34,6 +34,7 @@ impl Floats for F {
             let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
             _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
         };
+        fn sums(vectors: [F; 4]) -> [f32; 4] = sums(vectors[0].0, vectors[1].0, vectors[2].0, vectors[3].0);
         fn largest(self) -> f32 = {
             let four = _mm_max_ps(_mm256_castps256_ps128(self.0), _mm256_extractf128_ps::<1>(self.0));
             let two = _mm_max_ps(four, _mm_movehl_ps(four, four));
@@ -61,6 +62,15 @@ impl Ints for I {
         fn to_floats(self) -> F = F(_mm256_cvtepi32_ps(self.0));
         fn as_floats(self) -> F = F(_mm256_castsi256_ps(self.0));
     }
+}
+
+/// Sums four vectors at once, by transposing as it adds.
+#[inline(always)]
+pub(super) unsafe fn sums(a: __m256, b: __m256, c: __m256, d: __m256) -> [f32; 4] {
+    let ab = _mm256_add_ps(_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b));
+    let cd = _mm256_add_ps(_mm256_unpacklo_ps(c, d), _mm256_unpackhi_ps(c, d));
+    let all = _mm256_add_ps(_mm256_shuffle_ps::<0b01_00_01_00>(ab, cd), _mm256_shuffle_ps::<0b11_10_11_10>(ab, cd));
+    std::mem::transmute(_mm_add_ps(_mm256_castps256_ps128(all), _mm256_extractf128_ps::<1>(all)))
 }
 
 #[target_feature(enable = "avx2")]

@@ -29,6 +29,8 @@ impl Floats for F {
         fn as_ints(self) -> I = I(_mm512_castps_si512(self.0));
         fn round(self) -> I = I(_mm512_cvtps_epi32(self.0));
         fn sum(self) -> f32 = _mm512_reduce_add_ps(self.0);
+        fn sums(vectors: [F; 4]) -> [f32; 4] =
+            super::avx2::sums(fold(vectors[0]), fold(vectors[1]), fold(vectors[2]), fold(vectors[3]));
         fn largest(self) -> f32 = _mm512_reduce_max_ps(self.0);
     }
 }
@@ -49,6 +51,13 @@ impl Ints for I {
         fn to_floats(self) -> F = F(_mm512_cvtepi32_ps(self.0));
         fn as_floats(self) -> F = F(_mm512_castsi512_ps(self.0));
     }
+}
+
+/// Adds the upper half to the lower.
+#[inline(always)]
+unsafe fn fold(F(vector): F) -> __m256 {
+    let upper = _mm256_castpd_ps(_mm512_extractf64x4_pd::<1>(_mm512_castps_pd(vector)));
+    _mm256_add_ps(_mm512_castps512_ps256(vector), upper)
 }
 
 #[target_feature(enable = "avx512f")]

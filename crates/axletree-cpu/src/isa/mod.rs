@@ -8,12 +8,17 @@
 pub(crate) mod avx2;
 #[cfg(target_arch = "x86_64")]
 pub(crate) mod avx512;
+#[cfg(target_arch = "aarch64")]
+pub(crate) mod neon;
 pub(crate) mod portable;
 
 use std::ops::{Add, BitAnd, BitOr, Div, Mul, Sub};
 
 /// The most lanes in any tier.
 pub(crate) const MAX_LANES: usize = 16;
+
+/// The integer tile's sums: two vectors of rows for each token.
+pub(crate) type TileSums<I> = [[I; 2]; 8];
 
 /// `f32` lanes.
 pub(crate) trait Floats:
@@ -36,6 +41,11 @@ pub(crate) trait Floats:
     fn swap_pairs(self) -> Self;
     fn sum(self) -> f32;
     fn largest(self) -> f32;
+    /// The sum of each vector.
+    #[inline(always)]
+    fn sums([a, b, c, d]: [Self; 4]) -> [f32; 4] {
+        [a.sum(), b.sum(), c.sum(), d.sum()]
+    }
     /// To the nearest integer, ties to even.
     fn round(self) -> Self::Ints;
     fn as_ints(self) -> Self::Ints;
@@ -82,6 +92,8 @@ pub(crate) trait Isa: 'static {
     const SUMS_IN_HALVES: bool = false;
     /// Whether batches of full bytes are faster as 16-bit values, through [`Isa::widen_bytes`] and [`Isa::dot_wide`].
     const WIDENS_BYTES: bool = false;
+    /// Whether batches go through [`Isa::arrange_steps`] and [`Isa::dot_tile`].
+    const HAS_DOT_TILE: bool = false;
 
     /// Runs an always-inlined `kernel` with this tier's instructions enabled.
     unsafe fn enter<R>(kernel: impl FnOnce() -> R) -> R;
@@ -117,6 +129,23 @@ pub(crate) trait Isa: 'static {
         unreachable!("only for tiers that widen bytes")
     }
 
+    /// Readies the codes of an even step and the next for [`Isa::dot_tile`].
+    #[inline(always)]
+    fn arrange_steps(codes: [Self::I; 2]) -> [Self::I; 2] {
+        codes
+    }
+
+    /// Adds a whole tile's products for four steps, from `step` on. `codes(step, half)` points to a vector of codes or
+    /// full bytes, and `x(token)` to the 16 activations.
+    unsafe fn dot_tile(
+        _sums: &mut TileSums<Self::I>,
+        _step: usize,
+        _codes: impl Fn(usize, usize) -> *const u8,
+        _x: impl Fn(usize) -> *const u8,
+    ) {
+        unreachable!("only for tiers that have it")
+    }
+
     /// Asks for a cache line, at any address.
     #[inline(always)]
     fn prefetch(address: *const u8) {
@@ -124,6 +153,11 @@ pub(crate) trait Isa: 'static {
         // SAFETY: a prefetch never faults, and every x86-64 CPU has it.
         unsafe {
             std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+        }
+        #[cfg(target_arch = "aarch64")]
+        // SAFETY: a prefetch never faults, and every AArch64 CPU has it.
+        unsafe {
+            std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags));
         }
         let _ = address;
     }

@@ -1,6 +1,7 @@
 //! One block of keys and values folded into a running softmax.
 #![allow(clippy::needless_range_loop, reason = "indexed loops over fixed arrays keep vectors in registers")]
 
+use super::convert::Element;
 use super::float::{Scalars, tiles};
 use super::{math, rows};
 use crate::isa::{Floats, Isa, MAX_LANES};
@@ -8,12 +9,19 @@ use crate::isa::{Floats, Isa, MAX_LANES};
 /// The most keys in a block.
 pub(crate) const BLOCK_KEYS: usize = 64;
 
-/// Decoded keys and values. Rows are padded with zeros to a multiple of [`MAX_LANES`].
+/// Rows of keys or values: decoded to `f32` and padded with zeros to a multiple of [`MAX_LANES`], or else F16 rows
+/// of such a length, read where they lie.
+#[derive(Clone, Copy)]
+pub(crate) struct Rows {
+    pub(crate) data: *const u8,
+    pub(crate) len: usize,
+    pub(crate) stride_bytes: usize,
+}
+
 pub(crate) struct KeyBlock {
-    pub(crate) keys: *const f32,
-    pub(crate) key_len: usize,
-    pub(crate) values: *const f32,
-    pub(crate) value_len: usize,
+    pub(crate) keys: Rows,
+    pub(crate) values: Rows,
+    pub(crate) is_decoded: bool,
     pub(crate) count: usize,
     pub(crate) softcap: f32,
 }
@@ -33,7 +41,7 @@ unsafe fn cap<S: Isa>(scores: S::F, softcap: f32) -> S::F {
     if softcap == 0.0 { scores } else { math::tanh::<S>(scores * S::F::splat(1.0 / softcap)) * S::F::splat(softcap) }
 }
 
-/// For two vectors of queries, one in each lane, so that the softmax needs no sums across lanes. `queries`, `sums`
+/// For a decoded block and two vectors of queries, one in each lane, so that the softmax needs no sums across lanes. `queries`, `sums`
 /// and `mask` are laid out as `[index][query]`.
 #[inline(always)]
 pub(super) unsafe fn many_queries<S: Isa>(block: &KeyBlock, state: Running, mask: Option<*const f32>) {
@@ -42,8 +50,8 @@ pub(super) unsafe fn many_queries<S: Isa>(block: &KeyBlock, state: Running, mask
     let (mut scores, width) = (Scores(std::mem::MaybeUninit::uninit()), 2 * S::LANES);
     let scores = scores.0.as_mut_ptr().cast::<f32>();
     scores.write_bytes(0, block.count * width);
-    let keys = Scalars { data: block.keys, row_stride: block.key_len, depth_stride: 1 };
-    tiles::<S>(state.queries, block.key_len, keys, block.count, scores, width);
+    let keys = Scalars { data: block.keys.data.cast(), row_stride: block.keys.len, depth_stride: 1 };
+    tiles::<S>(state.queries, block.keys.len, keys, block.count, scores, width);
     for half in [0, S::LANES] {
         let before = S::F::load(state.peaks.add(half));
         let mut peaks = before;
@@ -65,75 +73,124 @@ pub(super) unsafe fn many_queries<S: Isa>(block: &KeyBlock, state: Running, mask
         }
         peaks.store(state.peaks.add(half));
         totals.store(state.totals.add(half));
-        for index in 0..block.value_len {
+        for index in 0..block.values.len {
             let sums = state.sums.add(index * width + half);
             (S::F::load(sums) * decay).store(sums);
         }
     }
-    let values = Scalars { data: block.values, row_stride: 1, depth_stride: block.value_len };
-    tiles::<S>(scores, block.count, values, block.value_len, state.sums, width);
+    let values = Scalars { data: block.values.data.cast(), row_stride: 1, depth_stride: block.values.len };
+    tiles::<S>(scores, block.count, values, block.values.len, state.sums, width);
 }
 
-/// For one query, with its values along the lanes. `mask` has an entry for each key.
+/// For a few queries, each with its values along the lanes. `mask` has a row of [`BLOCK_KEYS`] for each.
 #[inline(always)]
-pub(super) unsafe fn one_query<S: Isa>(block: &KeyBlock, state: Running, mask: Option<*const f32>) {
-    let mut scores = [0.0; BLOCK_KEYS];
-    // The block's memory holds `BLOCK_KEYS` rows, so the last four may run past its count.
-    for first in (0..block.count).step_by(4) {
-        let mut sums = [S::F::splat(0.0); 4];
-        for at in (0..block.key_len).step_by(S::LANES) {
-            let query = S::F::load(state.queries.add(at));
-            for key in 0..4 {
-                sums[key] = S::F::load(block.keys.add((first + key) * block.key_len + at)).mul_add(query, sums[key]);
-            }
-        }
-        for key in 0..4 {
-            scores[first + key] = sums[key].sum();
-        }
-    }
-    let scores = scores.as_mut_ptr();
-    for at in (0..block.count).step_by(S::LANES) {
-        cap::<S>(S::F::load(scores.add(at)), block.softcap).store(scores.add(at));
-    }
-    if let Some(mask) = mask {
-        rows::binary::<S>(axletree_core::Binary::Add, scores, mask, scores, block.count);
-    }
-    let (peak, total) = rows::exponentiate::<S>(scores, block.count, *state.peaks);
-    let decay = (*state.peaks - peak).exp();
-    (*state.peaks, *state.totals) = (peak, *state.totals * decay + total);
-    let mut at = 0;
-    while at < block.value_len {
-        at += match (block.value_len - at) / S::LANES {
-            8.. => add_values::<S, 8>(block, at, scores, decay, state.sums),
-            4.. => add_values::<S, 4>(block, at, scores, decay, state.sums),
-            _ => add_values::<S, 1>(block, at, scores, decay, state.sums),
+pub(super) unsafe fn few_queries<S: Isa>(block: &KeyBlock, states: &[Running], mask: Option<*const f32>) {
+    let mut done = 0;
+    while done < states.len() {
+        let (states, mask) = (&states[done..], mask.map(|mask| mask.add(done * BLOCK_KEYS)));
+        done += match (block.is_decoded, states.len()) {
+            (true, 1) => attend::<S, f32, 1>(block, states, mask),
+            (true, _) => attend::<S, f32, 2>(block, states, mask),
+            (false, 1) => attend::<S, half::f16, 1>(block, states, mask),
+            (false, 2 | 4) => attend::<S, half::f16, 2>(block, states, mask),
+            (false, _) => attend::<S, half::f16, 3>(block, states, mask),
         };
     }
 }
 
 #[inline(always)]
-unsafe fn add_values<S: Isa, const VECTORS: usize>(
+unsafe fn attend<S: Isa, E: Element, const QUERIES: usize>(
     block: &KeyBlock,
-    at: usize,
-    shares: *const f32,
-    decay: f32,
-    sums: *mut f32,
+    states: &[Running],
+    mask: Option<*const f32>,
 ) -> usize {
-    let mut totals = [S::F::splat(0.0); VECTORS];
-    for key in 0..block.count {
-        let (share, values) = (S::F::splat(shares.add(key).read()), block.values.add(key * block.value_len + at));
-        for vector in 0..VECTORS {
-            totals[vector] = S::F::load(values.add(vector * S::LANES)).mul_add(share, totals[vector]);
+    let (mut scores, mut decays) = ([[0.0; BLOCK_KEYS]; QUERIES], [0.0; QUERIES]);
+    let states: [Running; QUERIES] = std::array::from_fn(|query| states[query]);
+    let KeyBlock { keys, values, count, softcap, .. } = *block;
+    for first in (0..count).step_by(4) {
+        // Past the count, the last key stands in.
+        let rows = [0, 1, 2, 3].map(|key| keys.data.add((first + key).min(count - 1) * keys.stride_bytes));
+        prefetch_next::<S, E>(block, first / 2..first / 2 + 2);
+        let mut sums = [[S::F::splat(0.0); 4]; QUERIES];
+        for at in (0..keys.len / S::LANES).map(|vector| vector * S::LANES) {
+            for key in 0..4 {
+                let part = E::load::<S>(rows[key].add(at * E::BYTES));
+                for query in 0..QUERIES {
+                    sums[query][key] = part.mul_add(S::F::load(states[query].queries.add(at)), sums[query][key]);
+                }
+            }
+        }
+        for query in 0..QUERIES {
+            scores[query].as_chunks_mut().0[first / 4] = S::F::sums(sums[query]);
         }
     }
-    for vector in 0..VECTORS {
-        let sums = sums.add(at + vector * S::LANES);
-        S::F::load(sums).mul_add(S::F::splat(decay), totals[vector]).store(sums);
+    for query in 0..QUERIES {
+        let (scores, state) = (scores[query].as_mut_ptr(), states[query]);
+        for at in (0..count).step_by(S::LANES) {
+            let mask =
+                if let Some(mask) = mask { S::F::load(mask.add(query * BLOCK_KEYS + at)) } else { S::F::splat(0.0) };
+            (cap::<S>(S::F::load(scores.add(at)), softcap) + mask).store(scores.add(at));
+        }
+        let (peak, total) = rows::exponentiate::<S>(scores, count, *state.peaks);
+        decays[query] = (*state.peaks - peak).exp();
+        (*state.peaks, *state.totals) = (peak, *state.totals * decays[query] + total);
+    }
+    let mut at = 0;
+    while at < values.len {
+        at += match (values.len - at) / S::LANES {
+            8.. if QUERIES == 1 => add_values::<S, E, QUERIES, 8>(block, at, &scores, decays, states),
+            4.. => add_values::<S, E, QUERIES, 4>(block, at, &scores, decays, states),
+            _ => add_values::<S, E, QUERIES, 1>(block, at, &scores, decays, states),
+        };
+    }
+    QUERIES
+}
+
+/// Asks for rows of the next block's keys and values. Half are fetched while scoring and half while summing, so that
+/// memory is never idle.
+#[inline(always)]
+fn prefetch_next<S: Isa, E: Element>(block: &KeyBlock, rows: std::ops::Range<usize>) {
+    for row in rows.filter(|_| E::BYTES == 2) {
+        for Rows { data, len, stride_bytes } in [block.keys, block.values] {
+            for line in 0..(len * E::BYTES).div_ceil(64) {
+                S::prefetch(data.wrapping_add((BLOCK_KEYS + row) * stride_bytes + 64 * line));
+            }
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn add_values<S: Isa, E: Element, const QUERIES: usize, const VECTORS: usize>(
+    block: &KeyBlock,
+    at: usize,
+    shares: &[[f32; BLOCK_KEYS]; QUERIES],
+    decays: [f32; QUERIES],
+    states: [Running; QUERIES],
+) -> usize {
+    let mut totals = [[S::F::splat(0.0); VECTORS]; QUERIES];
+    for key in 0..block.count.min(BLOCK_KEYS) {
+        if at == 0 && key % 2 == 0 {
+            let row = (BLOCK_KEYS + key) / 2;
+            prefetch_next::<S, E>(block, row..row + 1);
+        }
+        let row = block.values.data.add(key * block.values.stride_bytes + at * E::BYTES);
+        for vector in 0..VECTORS {
+            let part = E::load::<S>(row.add(vector * S::LANES * E::BYTES));
+            for query in 0..QUERIES {
+                totals[query][vector] = part.mul_add(S::F::splat(shares[query][key]), totals[query][vector]);
+            }
+        }
+    }
+    for query in 0..QUERIES {
+        for vector in 0..VECTORS {
+            let sums = states[query].sums.add(at + vector * S::LANES);
+            S::F::load(sums).mul_add(S::F::splat(decays[query]), totals[query][vector]).store(sums);
+        }
     }
     VECTORS * S::LANES
 }
 
-/// Decodes `count` rows of a cache into rows of `padded` values, and asks memory for the next block's.
+/// Decodes rows of a cache into rows of `padded` values, and asks memory for the next block's.
 #[inline(always)]
 pub(super) unsafe fn decode_rows<S: Isa>(rows: &super::Matrix, to: *mut f32, padded: usize) {
     let row_bytes = rows.columns / rows.dtype.block_len() * rows.dtype.block_bytes();

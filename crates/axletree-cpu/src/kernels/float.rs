@@ -156,7 +156,7 @@ pub(super) const fn repacked_product<S: Isa, E: Element>() -> Product {
             )),
         },
         tile_tokens: 6,
-        direct_tokens: 3,
+        direct_tokens: 5,
     }
 }
 

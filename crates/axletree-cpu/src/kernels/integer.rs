@@ -66,48 +66,81 @@ impl<S: Isa, W: Format> Pair<S, W> {
         total.as_ints().pinned().as_floats()
     }
 
+    /// Asks for one group's share of the weights that lie ahead.
     #[inline(always)]
-    unsafe fn direct<const ONE_TOKEN: bool>(call: &Call, first_rows: [usize; STREAMS]) {
+    fn prefetch(panels: &[*const u8; STREAMS], block: usize, stream: usize, group: usize) {
+        let lines_before = |group: usize| (group * Self::BLOCK / W::GROUPS).div_ceil(64);
+        for line in lines_before(group)..lines_before(group + 1) {
+            S::prefetch(if W::GROUPS == 1 {
+                panels[stream].wrapping_add(block * Self::BLOCK + PREFETCH_BYTES + 64 * line)
+            } else {
+                // A large block would keep one stream busy alone, so each fetches a part of all the next blocks.
+                panels[line % STREAMS]
+                    .wrapping_add((block + 1) * Self::BLOCK + stream * (Self::BLOCK / STREAMS) + line / STREAMS * 64)
+            });
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn one_token(call: &Call, first_rows: [usize; STREAMS]) {
+        // Streams that step together share each broadcast, but the code for large blocks would outgrow the op cache.
+        let together = if W::GROUPS == 1 { STREAMS } else { 1 };
         let Call { matrix, activations, results, .. } = *call;
-        let tokens = if ONE_TOKEN { 1 } else { call.tokens };
-        let record_bytes = record_bytes(W::STEPS, false);
-        results.write_bytes(0, tokens * BLOCK_ROWS);
         let panels = first_rows.map(|row| matrix.data.add(row * matrix.strides[1]));
+        let mut totals = [S::F::splat(0.0); STREAMS];
         for index in 0..matrix.columns / W::DTYPE.block_len() {
-            for stream in 0..STREAMS {
-                let start = panels[stream].add(index * Self::BLOCK);
-                let (block, results) = (Block::<S>::at(start), results.add(stream * S::LANES));
-                let mut total = S::F::load(results);
+            for first in 0..STREAMS / together {
+                let block = |stream: usize| Block::<S>::at(panels[first + stream].add(index * Self::BLOCK));
                 each_group!(group in W::GROUPS, {
-                    for line in (group * Self::BLOCK / W::GROUPS).div_ceil(64)..((group + 1) * Self::BLOCK / W::GROUPS).div_ceil(64) {
-                        S::prefetch(start.wrapping_add(PREFETCH_BYTES + 64 * line));
+                    let record = activations.add((index * W::GROUPS + group) * record_bytes(W::STEPS, false));
+                    let mut sums = [Self::start(record); STREAMS];
+                    for step in 0..W::STEPS {
+                        let x = Self::x(record, step);
+                        for stream in 0..together {
+                            sums[stream] = Self::dot(sums[stream], Self::codes(block(stream), group, step), x);
+                        }
                     }
-                    let records = activations.add((index * W::GROUPS + group) * tokens * record_bytes);
-                    if ONE_TOKEN {
-                        let mut sums = Self::start(records);
-                        for step in 0..W::STEPS {
-                            sums = Self::dot(sums, Self::codes(block, group, step), Self::x(records, step));
-                        }
-                        total = Self::add_group(total, sums, W::scale(block, group), W::minimum(block, group), records);
-                    } else {
-                        let (scale, minimum) = (W::scale(block, group), W::minimum(block, group));
-                        let mut codes = [S::I::splat(0); 8];
-                        for step in 0..W::STEPS {
-                            codes[step] = Self::codes(block, group, step).pinned();
-                        }
-                        for token in 0..tokens {
-                            let (record, results) = (records.add(token * record_bytes), results.add(token * BLOCK_ROWS));
-                            let mut sums = Self::start(record);
-                            for step in 0..W::STEPS {
-                                sums = Self::dot(sums, codes[step], Self::x(record, step));
-                            }
-                            Self::add_group(S::F::load(results), sums, scale, minimum, record).store(results);
-                        }
+                    for stream in 0..together {
+                        Self::prefetch(&panels, index, first + stream, group);
+                        let (scale, minimum) = (W::scale(block(stream), group), W::minimum(block(stream), group));
+                        totals[first + stream] = Self::add_group(totals[first + stream], sums[stream], scale, minimum, record);
                     }
                 });
-                if ONE_TOKEN {
-                    total.store(results);
-                }
+            }
+        }
+        for stream in 0..STREAMS {
+            totals[stream].store(results.add(stream * S::LANES));
+        }
+    }
+
+    /// Holds each group's codes in registers while the tokens pass.
+    #[inline(always)]
+    unsafe fn few_tokens(call: &Call, first_rows: [usize; STREAMS]) {
+        let Call { matrix, activations, tokens, results, .. } = *call;
+        let panels = first_rows.map(|row| matrix.data.add(row * matrix.strides[1]));
+        let record_bytes = record_bytes(W::STEPS, false);
+        results.write_bytes(0, tokens * BLOCK_ROWS);
+        for index in 0..matrix.columns / W::DTYPE.block_len() {
+            for stream in 0..STREAMS {
+                let block = Block::<S>::at(panels[stream].add(index * Self::BLOCK));
+                each_group!(group in W::GROUPS, {
+                    Self::prefetch(&panels, index, stream, group);
+                    let records = activations.add((index * W::GROUPS + group) * tokens * record_bytes);
+                    let (scale, minimum) = (W::scale(block, group), W::minimum(block, group));
+                    let mut codes = [S::I::splat(0); 8];
+                    for step in 0..W::STEPS {
+                        codes[step] = Self::codes(block, group, step).pinned();
+                    }
+                    for token in 0..tokens {
+                        let record = records.add(token * record_bytes);
+                        let results = results.add(token * BLOCK_ROWS + stream * S::LANES);
+                        let mut sums = Self::start(record);
+                        for step in 0..W::STEPS {
+                            sums = Self::dot(sums, codes[step], Self::x(record, step));
+                        }
+                        Self::add_group(S::F::load(results), sums, scale, minimum, record).store(results);
+                    }
+                });
             }
         }
     }
@@ -162,6 +195,11 @@ impl<S: Isa, W: Format> Pair<S, W> {
                     } else {
                         codes.store(slot(step));
                     }
+                    if S::HAS_DOT_TILE && step % 2 == 1 {
+                        let [first, second] = S::arrange_steps([S::I::load(slot(step - 1)), codes]);
+                        first.store(slot(step - 1));
+                        second.store(slot(step));
+                    }
                 }
                 W::scale(block, group).store(slot(Self::TILE_STEPS).cast());
                 if W::HAS_MINIMUM {
@@ -183,15 +221,22 @@ impl<S: Isa, W: Format> Pair<S, W> {
         let (mut next, ahead, panel_bytes) = prefetch;
         let record_bytes = record_bytes(W::STEPS, Self::WIDE);
         for _ in 0..groups {
-            S::prefetch(next);
-            S::prefetch(next.wrapping_add(panel_bytes));
+            let mut line = 0;
+            while line < ahead {
+                S::prefetch(next.wrapping_add(line));
+                S::prefetch(next.wrapping_add(line + panel_bytes));
+                line += 64;
+            }
             next = next.wrapping_add(ahead);
             let slot = |slot: usize, half: usize| unpacked.add((2 * slot + half) * Self::VECTOR);
             let mut sums = [[S::I::splat(0); 2]; 8];
             for token in 0..S::TILE_TOKENS {
                 sums[token] = [Self::start(x.add(token * record_bytes)); 2];
             }
-            each_group!(step in Self::TILE_STEPS, {
+            each_group!(four in if S::HAS_DOT_TILE { W::STEPS / 4 } else { 0 }, {
+                S::dot_tile(&mut sums, 4 * four, slot, |token| x.add(token * record_bytes + CODES + 16 * four));
+            });
+            each_group!(step in if S::HAS_DOT_TILE { 0 } else { Self::TILE_STEPS }, {
                 let codes = [S::I::load(slot(step, 0)), S::I::load(slot(step, 1))];
                 for token in 0..S::TILE_TOKENS {
                     let x = Self::x(x.add(token * record_bytes), step);
@@ -236,8 +281,8 @@ pub(super) const fn product<S: Isa, W: Format>() -> Product {
                 activations::quantize::<S>(values, W::STEPS, Pair::<S, W>::OFFSET, false, tile, slot, width)
             }),
             multiply: kernel!(S, |call, rows| match call.tokens {
-                1 => Pair::<S, W>::direct::<true>(call, rows),
-                _ => Pair::<S, W>::direct::<false>(call, rows),
+                1 => Pair::<S, W>::one_token(call, rows),
+                _ => Pair::<S, W>::few_tokens(call, rows),
             }),
         },
         batch: Way {
@@ -256,6 +301,6 @@ pub(super) const fn product<S: Isa, W: Format>() -> Product {
             multiply: kernel!(S, |call, row| Pair::<S, W>::batch(call, row)),
         },
         tile_tokens: S::TILE_TOKENS,
-        direct_tokens: 11,
+        direct_tokens: 7,
     }
 }

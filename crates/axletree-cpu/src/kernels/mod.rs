@@ -23,14 +23,12 @@ mod math;
 mod product;
 mod rows;
 
-pub(crate) use attention::{BLOCK_KEYS, KeyBlock, Running};
+pub(crate) use attention::{BLOCK_KEYS, KeyBlock, Rows, Running};
 use axletree_core::{Binary, DType, Glu, Layout, Unary};
 pub(crate) use product::{BLOCK_ROWS, Call, Matrix, PRODUCT_SCRATCH, Product, STREAMS, even_chunk};
 
 use crate::isa::Isa;
 use crate::pack::Packing;
-
-type Attend = unsafe fn(&KeyBlock, Running, Option<*const f32>);
 
 /// One tier's kernels.
 pub(crate) struct Kernels {
@@ -47,8 +45,8 @@ pub(crate) struct Kernels {
     pub(crate) exponentiate: unsafe fn(*mut f32, usize, f32) -> (f32, f32),
     pub(crate) rotate: unsafe fn(bool, *const f32, *const f32, *mut f32, usize),
     pub(crate) decode_rows: unsafe fn(&Matrix, *mut f32, usize),
-    pub(crate) attend_many: Attend,
-    pub(crate) attend_one: Attend,
+    pub(crate) attend_many: unsafe fn(&KeyBlock, Running, Option<*const f32>),
+    pub(crate) attend_few: unsafe fn(&KeyBlock, &[Running], Option<*const f32>),
 }
 
 impl Kernels {
@@ -76,7 +74,7 @@ impl Kernels {
             rotate: kernel!(S, |halves, x, table, out, dims| rows::rotate::<S>(halves, x, table, out, dims)),
             decode_rows: kernel!(S, |rows, to, padded| attention::decode_rows::<S>(rows, to, padded)),
             attend_many: kernel!(S, |block, state, mask| attention::many_queries::<S>(block, state, mask)),
-            attend_one: kernel!(S, |block, state, mask| attention::one_query::<S>(block, state, mask)),
+            attend_few: kernel!(S, |block, states, mask| attention::few_queries::<S>(block, states, mask)),
         }
     }
 

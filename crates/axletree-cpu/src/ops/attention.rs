@@ -10,7 +10,7 @@ use axletree_core::{DType, Shape};
 
 use super::{Context, Needs};
 use crate::isa::MAX_LANES;
-use crate::kernels::{BLOCK_KEYS, Kernels, KeyBlock, Matrix, Running};
+use crate::kernels::{BLOCK_KEYS, Kernels, KeyBlock, Matrix, Rows, Running};
 use crate::view::View;
 
 /// Queries in a work item, which share the cost of decoding keys and values.
@@ -159,22 +159,28 @@ impl Attention<'_> {
         }
     }
 
-    unsafe fn load_block(&self, plane: Plane, keys: &Range<usize>, scratch: &Scratch) -> KeyBlock {
+    /// Decodes a block into the scratch, unless it may and can be read where it lies.
+    unsafe fn load_block(&self, plane: Plane, keys: &Range<usize>, scratch: &Scratch, may_stay: bool) -> KeyBlock {
         let batch = plane.batch / (self.inputs[0].shape[3] / self.inputs[1].shape[3]);
-        for (view, to) in [(&self.inputs[1], scratch.keys), (&self.inputs[2], scratch.values)] {
-            let (data, strides) = (view.at([keys.start, plane.group, batch]), [view.strides[0], view.strides[1]]);
-            let rows = Matrix { data, dtype: view.dtype, columns: view.shape[0], rows: keys.len(), strides };
-            (self.kernels.decode_rows)(&rows, to, padded(rows.columns));
-        }
-        let (key_len, value_len) = (padded(self.lens().0), padded(self.lens().1));
-        KeyBlock {
-            keys: scratch.keys,
-            key_len,
-            values: scratch.values,
-            value_len,
-            count: keys.len(),
-            softcap: self.softcap,
-        }
+        let can_stay =
+            |view: &View| view.dtype == DType::F16 && view.strides[0] == 2 && view.shape[0] == padded(view.shape[0]);
+        let is_decoded = !(may_stay && self.inputs[1..3].iter().all(can_stay));
+        let load = |view: &View, to: *mut f32| {
+            let (data, len) = (view.at([keys.start, plane.group, batch]), padded(view.shape[0]));
+            if !is_decoded {
+                return Rows { data, len, stride_bytes: view.strides[1] };
+            }
+            let strides = [view.strides[0], view.strides[1]];
+            (self.kernels.decode_rows)(
+                &Matrix { data, dtype: view.dtype, columns: view.shape[0], rows: keys.len(), strides },
+                to,
+                len,
+            );
+            Rows { data: to.cast(), len, stride_bytes: 4 * len }
+        };
+        let (count, keys, values) =
+            (keys.len(), load(&self.inputs[1], scratch.keys), load(&self.inputs[2], scratch.values));
+        KeyBlock { keys, values, is_decoded, count, softcap: self.softcap }
     }
 
     fn mask_at(&self, mask: &View, plane: Plane, query: usize, key: usize) -> *const u8 {
@@ -209,16 +215,6 @@ impl Attention<'_> {
         }
     }
 
-    /// One query's mask for these keys, without its hidden tail.
-    unsafe fn visible_mask<'a>(&self, plane: Plane, query: usize, keys: &Range<usize>, spare: *mut f32) -> &'a [f32] {
-        let mask = &self.inputs[3];
-        let row = from_raw_parts(
-            mask.read(self.kernels, self.mask_at(mask, plane, query, keys.start), keys.len(), spare),
-            keys.len(),
-        );
-        &row[..row.iter().rposition(|&value| value != f32::NEG_INFINITY).map_or(0, |last| last + 1)]
-    }
-
     unsafe fn many_queries(&self, plane: Plane, queries: Range<usize>, scratch: &Scratch) {
         let (width, (key_len, value_len)) = (2 * self.kernels.lanes, self.lens());
         let room = queries.len().next_multiple_of(width);
@@ -244,11 +240,12 @@ impl Attention<'_> {
                 let (mask, count) = match self.visibility(plane, bundle.clone(), &keys) {
                     Visibility::None => continue,
                     Visibility::All => (None, keys.len()),
-                    Visibility::Some => {
-                        (Some(scratch.mask.cast_const()), self.transpose_mask(plane, &bundle, &keys, scratch))
-                    }
+                    Visibility::Some => (
+                        Some(scratch.mask.cast_const()),
+                        self.gather_mask(plane, bundle.clone(), &keys, scratch, [1, width]),
+                    ),
                 };
-                let block = block.get_or_insert_with(|| self.load_block(plane, &keys, scratch));
+                let block = block.get_or_insert_with(|| self.load_block(plane, &keys, scratch, false));
                 block.count = count;
                 (self.kernels.attend_many)(block, state(bundle.start - queries.start), mask);
             }
@@ -259,21 +256,24 @@ impl Attention<'_> {
         }
     }
 
-    /// Lays the mask out as `[key][query]`, and returns the keys up to the last that any query sees.
-    unsafe fn transpose_mask(
+    /// Copies the mask into the scratch, with these strides from query to query and from key to key. Returns the
+    /// count of keys up to the last that any query sees.
+    unsafe fn gather_mask(
         &self,
         plane: Plane,
-        queries: &Range<usize>,
+        queries: Range<usize>,
         keys: &Range<usize>,
         scratch: &Scratch,
+        strides: [usize; 2],
     ) -> usize {
-        let (width, mut count) = (2 * self.kernels.lanes, 0);
-        let transposed = from_raw_parts_mut(scratch.mask, keys.len() * width);
-        transposed.fill(f32::NEG_INFINITY);
-        for (lane, query) in queries.clone().enumerate() {
-            let row = self.visible_mask(plane, query, keys, scratch.row);
-            transposed.chunks_exact_mut(width).zip(row).for_each(|(slots, &value)| slots[lane] = value);
-            count = count.max(row.len());
+        let (mask, mut count) = (&self.inputs[3], 0);
+        for (index, query) in queries.enumerate() {
+            let row = mask.read(self.kernels, self.mask_at(mask, plane, query, keys.start), keys.len(), scratch.row);
+            let row = from_raw_parts(row, keys.len());
+            row.iter()
+                .enumerate()
+                .for_each(|(key, &value)| scratch.mask.add(index * strides[0] + key * strides[1]).write(value));
+            count += row[count..].iter().rposition(|&value| value != f32::NEG_INFINITY).map_or(0, |last| last + 1);
         }
         count
     }
@@ -298,28 +298,25 @@ impl Attention<'_> {
                 sums,
             }
         };
-        for query in 0..queries {
-            self.load_query(plane, query, state(query).queries.cast_mut(), 1);
-            state(query).peaks.write(f32::MIN);
+        let states = &std::array::from_fn::<_, MAX_LANES, _>(|query| state(query.min(queries - 1)))[..queries];
+        for (query, state) in states.iter().enumerate() {
+            self.load_query(plane, query, state.queries.cast_mut(), 1);
+            state.peaks.write(f32::MIN);
         }
         for keys in blocks(keys, BLOCK_KEYS) {
-            let mut masks = [(None, keys.len()); MAX_LANES];
-            match self.visibility(plane, 0..queries, &keys) {
+            let (mask, count) = match self.visibility(plane, 0..queries, &keys) {
                 Visibility::None => continue,
-                Visibility::All => {}
-                Visibility::Some => {
-                    for (query, mask) in masks[..queries].iter_mut().enumerate() {
-                        let row = self.visible_mask(plane, query, &keys, scratch.mask.add(query * BLOCK_KEYS));
-                        *mask = (Some(row.as_ptr()), row.len());
-                    }
-                }
-            }
-            let count = masks[..queries].iter().map(|&(_, count)| count).max().unwrap_or(0);
-            let mut block = self.load_block(plane, &(keys.start..keys.start + count), scratch);
-            for (query, &(mask, count)) in masks[..queries].iter().enumerate() {
-                block.count = count;
-                (self.kernels.attend_one)(&block, state(query), mask);
-            }
+                Visibility::All => (None, keys.len()),
+                Visibility::Some => (
+                    Some(scratch.mask.cast_const()),
+                    self.gather_mask(plane, 0..queries, &keys, scratch, [BLOCK_KEYS, 1]),
+                ),
+            };
+            (self.kernels.attend_few)(
+                &self.load_block(plane, &(keys.start..keys.start + count), scratch, true),
+                states,
+                mask,
+            );
         }
     }
 
