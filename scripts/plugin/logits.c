@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define REQUIRE(condition) ((condition) ? (void)0 : (fprintf(stderr, "failed: %s\n", #condition), exit(1)))
+#include "require.h"
 
 enum { PROMPT = 45, STEPS = 6, SEQUENCES = 4 };
 

@@ -1,4 +1,4 @@
-"""Writes GGUF models with random weights, one of each architecture that the plugin runs whole.
+"""Writes GGUF models with random weights, in the architectures that the plugin is tested with.
 
     models.py FOLDER            tiny ones for the tests, each as ARCHITECTURE-{f32,f16,quantized}.gguf
     models.py FOLDER --timing   two expert models that are large enough to time
@@ -12,7 +12,7 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
-ARCHITECTURES = ["llama", "qwen2", "qwen3", "gemma2", "gemma3", "qwen3moe", "gpt-oss", "bert"]
+ARCHITECTURES = ["llama", "qwen2", "qwen2vl", "qwen3", "gemma2", "gemma3", "qwen3moe", "gpt-oss", "bert"]
 CONTEXT, VOCABULARY, HEAD = 1024, 333, 64
 
 
@@ -93,6 +93,8 @@ def write_metadata(file: gguf.GGUFWriter, model: Model, kv_heads: int) -> None:
         file.add_rope_scaling_type(gguf.RopeScalingType.YARN)
         file.add_rope_scaling_factor(4.0)
         file.add_rope_scaling_orig_ctx_len(CONTEXT // 4)
+    if kind == "qwen2vl":
+        file.add_rope_dimension_sections([8, 12, 12, 0])
     if kind == "gemma2":
         # Low enough to bite on random scores.
         file.add_attn_logit_softcapping(2.0)
@@ -116,7 +118,7 @@ def write_layer(out: Writer, model: Model, layer: str, kv_heads: int) -> None:
         shapes |= feed_forward
     for name, (rows, columns) in shapes.items():
         out.matrix(f"{layer}.{name}.weight", rows, columns, model.matrices)
-        if kind in ("gpt-oss", "bert") or (kind == "qwen2" and name in ("attn_q", "attn_k", "attn_v")):
+        if kind in ("gpt-oss", "bert") or (kind.startswith("qwen2") and name in ("attn_q", "attn_k", "attn_v")):
             out.bias(f"{layer}.{name}.bias", rows)
 
     gemma = ["attn_norm", "post_attention_norm", "ffn_norm", "post_ffw_norm"]
@@ -135,7 +137,7 @@ def write_layer(out: Writer, model: Model, layer: str, kv_heads: int) -> None:
 
 def write_model(path: Path, model: Model) -> None:
     kind, out = model.architecture, Writer(path, model.architecture)
-    if kind in ("llama", "qwen2", "bert"):
+    if kind in ("llama", "qwen2", "qwen2vl", "bert"):
         model = replace(model, width=model.heads * HEAD)
     if kind == "gemma3":
         # Only every sixth layer sees the whole context.

@@ -51,8 +51,8 @@ llama-completion -dev {best} -m MODEL.gguf -p Hello
 llama-bench -dev {best} -fa 1 -m MODEL.gguf
 
 # llama-cpp-python ignores the variable, so load the file before the first model:
-import llama_cpp, llama_cpp._ggml
-llama_cpp._ggml.libggml.ggml_backend_load({python_path}.encode())
+import llama_cpp
+llama_cpp.llama_cpp._lib.ggml_backend_load({python_path}.encode())
 model = llama_cpp.Llama(\"MODEL.gguf\", n_gpu_layers=-1, flash_attn=True)
 "
     ))

@@ -11,7 +11,7 @@ pub(super) struct Header {
     capacity: c_int,
     node_count: c_int,
     leaf_count: c_int,
-    pub(super) nodes: *const *const Tensor,
+    pub(super) nodes: *mut *const Tensor,
     gradients: [Word; 2],
     leaves: Word,
     use_counts: *const i32,
@@ -22,6 +22,15 @@ pub(super) struct Header {
 }
 
 const _: () = assert!(size_of::<Header>() == 88);
+
+impl Header {
+    fn node_list<'a>(&self) -> *mut [&'a Tensor] {
+        match usize::try_from(self.node_count) {
+            Ok(count @ 1..) => std::ptr::slice_from_raw_parts_mut(self.nodes.cast(), count),
+            _ => std::ptr::slice_from_raw_parts_mut(std::ptr::dangling_mut(), 0),
+        }
+    }
+}
 
 /// A graph that the host has asked for.
 pub(crate) struct Graph<'a> {
@@ -47,11 +56,15 @@ impl<'a> Graph<'a> {
     }
 
     pub(crate) fn nodes(&self) -> &'a [&'a Tensor] {
-        match usize::try_from(self.header.node_count) {
-            // SAFETY: the graph holds that many pointers to live tensors.
-            Ok(count @ 1..) => unsafe { std::slice::from_raw_parts(self.header.nodes.cast(), count) },
-            _ => &[],
-        }
+        // SAFETY: the graph stays as it is.
+        unsafe { &*self.header.node_list() }
+    }
+
+    /// # Safety
+    /// `pointer` is one of the host's graphs, which nothing else uses for `'a`.
+    pub(crate) unsafe fn nodes_to_reorder(pointer: Word) -> &'a mut [&'a Tensor] {
+        // SAFETY: the caller vouches for the graph.
+        unsafe { &mut *(*pointer.cast::<Header>()).node_list() }
     }
 
     /// How often the whole graph, of which this may be a slice, has the tensor as a source. 0 if that is not known.

@@ -124,6 +124,7 @@ pub(crate) struct BackendTable {
     pub(crate) compute: Word,
     pub(crate) record_event: Word,
     pub(crate) wait_for_event: Word,
+    pub(crate) optimize: Word,
     pub(crate) device: Word,
 }
 
@@ -132,8 +133,7 @@ impl BackendTable {
         let slots = geometry.backend_slots;
         Words::of(&[
             (0, &[self.guid.as_ptr().cast(), self.name, self.free]),
-            (slots - 3, &[self.compute, self.record_event, self.wait_for_event]),
-            (slots + 1, &[self.device]),
+            (slots - 3, &[self.compute, self.record_event, self.wait_for_event, self.optimize, self.device]),
         ])
     }
 }

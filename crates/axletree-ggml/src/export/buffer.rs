@@ -133,8 +133,17 @@ unsafe extern "C" fn fill(buffer: Word, tensor: &Tensor, value: u8, offset: usiz
 unsafe extern "C" fn write(buffer: Word, tensor: &Tensor, data: *const u8, offset: usize, size: usize) {
     // SAFETY: the host passes our buffer and `size` bytes, never 0.
     unsafe {
-        let data = std::slice::from_raw_parts(data, size);
-        access(buffer, tensor, offset, |holder, offset| holder.write_at(offset, data));
+        let bytes = || std::slice::from_raw_parts(data, size);
+        access(buffer, tensor, offset, |holder, offset| {
+            // When the stock backend has worked in place in our memory, the scheduler copies the result "back" to
+            // where it already lies, or nearly.
+            let own = holder.buffer().host_memory().map(|own| own.as_ptr().addr()..own.as_ptr().addr() + own.size());
+            if own.is_some_and(|own| own.contains(&data.addr())) {
+                holder.write_at(offset, &Vec::from(bytes()))
+            } else {
+                holder.write_at(offset, bytes())
+            }
+        });
     }
 }
 

@@ -31,7 +31,8 @@ pub(super) enum Role {
 impl Role {
     /// The layout of the tensor that owns `tensor`'s memory, at offset 0, if memory in this role repacks it.
     pub(super) fn weights(self, tensor: &Tensor) -> Option<Layout> {
-        let root = (self == Role::Weights).then(|| tensor.root())?;
+        // The loader also asks for a matrix's scales as if they were matrices, so vectors stay plain.
+        let root = Some(tensor.root()).filter(|root| self == Role::Weights && root.shape[1] > 1)?;
         let plain = root.layout(host().dtype(root).ok()?, 0).ok().filter(Layout::is_contiguous)?;
         Layout::weights(plain.dtype(), &plain.shape()).ok()
     }

@@ -118,6 +118,7 @@ impl Exported {
             && self.role_of(matrix) == Some(Role::Plain)
             && matches!((host().op_name(node), host().op_name(input)), ("MUL_MAT" | "MUL_MAT_ID", "NONE"))
             && input.buffer.is_null()
+            && Role::Weights.weights(matrix).is_some()
             && self.support(node, |tensor| is_matrix(tensor).then_some(Role::Weights)).is_ok()
     }
 

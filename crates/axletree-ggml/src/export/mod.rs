@@ -11,6 +11,7 @@ mod event;
 mod lifetimes;
 mod program;
 mod registry;
+mod reorder;
 mod stream;
 
 use std::ffi::{CString, c_void};

@@ -7,7 +7,7 @@ use axletree_core::{Cancel, ErrorKind, Result, RunOptions, Stream};
 
 use super::cache::Cache;
 use super::program::Translation;
-use super::{Object, device, event, host, lock, log, logged, release};
+use super::{Object, device, event, host, lock, log, logged, release, reorder};
 use crate::abi::{AbortCallback, BackendTable, Graph, Level, Status, Word};
 
 const GUID: &[u8; 16] = b"axletree-backend";
@@ -38,6 +38,7 @@ pub(super) extern "C" fn open(device: &'static device::Exported, _: *const c_cha
         compute: compute as Word,
         record_event: event::record as Word,
         wait_for_event: event::wait as Word,
+        optimize: optimize as Word,
         device: device.as_word(),
     };
     let stream = logged(|| device.device.stream()).ok()?;
@@ -74,7 +75,7 @@ extern "C" fn free(stream: Box<Exported>) {
     let Work { graphs, nodes, translations } = *lock(&stream.work);
     if graphs > 0 {
         let name = stream.device.name();
-        log(Level::Info, format_args!("{name} ran {nodes} nodes in {graphs} graphs, {translations} of them new"));
+        log(Level::Info, format_args!("{name} ran {nodes} nodes in {graphs} graphs; translations: {translations}"));
     }
     release(stream);
 }
@@ -90,6 +91,16 @@ unsafe extern "C" fn compute(stream: &Exported, graph: Word) -> Status {
         Err(ErrorKind::OutOfMemory) => Status::AllocationFailed,
         Err(_) => Status::Failed,
     }
+}
+
+/// ggml 1.0 passes a third argument, which is not needed.
+unsafe extern "C" fn optimize(_: &Exported, graph: Word) {
+    // SAFETY: the host passes a graph whose memory it has yet to plan, to have it reordered.
+    let nodes = unsafe { Graph::nodes_to_reorder(graph) };
+    let _ = logged(|| {
+        reorder::gather_products(nodes, |tensor| host().op_name(tensor));
+        Ok(())
+    });
 }
 
 pub(super) extern "C" fn set_threads(stream: &Exported, threads: c_int) {

@@ -34,11 +34,17 @@ pub(crate) fn translate(
     }
     let mut inputs = sources.into_iter().map(&mut place).collect::<Result<Vec<_>>>()?;
     let output = place(tensor)?;
+    let is_quantized = output.layout.dtype().is_quantized();
     match (name, op) {
         ("SQR", _) => inputs.push(inputs[0]),
         ("REPEAT", _) => inputs[0].layout = broadcast(&inputs[0].layout, &output.layout)?,
         (_, Op::Glu(_)) if inputs.len() == 1 => inputs = halves(inputs[0], tensor.parameters[1] != 0)?,
         (_, Op::MatMul | Op::MatMulId) => check_precision(tensor.parameters[3], inputs[0].layout.dtype())?,
+        (_, Op::Copy) if matches!(inputs[0].layout.dtype(), DType::F16 | DType::BF16) && is_quantized => {
+            return Err(declined(
+                "16-bit values often lie halfway between two codes, which the host rounds its own way",
+            ));
+        }
         _ => {}
     }
     Node::new(op, inputs, output).map(Some)

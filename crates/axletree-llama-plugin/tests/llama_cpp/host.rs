@@ -55,9 +55,10 @@ pub fn simulated_gpus() -> PathBuf {
     built("examples/libsimulated_gpus.so")
 }
 
-/// The nodes, graphs and new graphs that a device has logged as run.
+/// The nodes, graphs and translations that a device has logged.
 pub fn work_of(device: &str, log: &str) -> [u64; 3] {
     let lines = log.lines().filter_map(|line| line.split_once(&format!("axletree: {device} ran ")));
-    let counts = lines.map(|(_, rest)| rest.split(' ').filter_map(|word| word.parse().ok()).collect::<Vec<u64>>());
+    let counts =
+        lines.map(|(_, rest)| rest.split_whitespace().filter_map(|word| word.parse().ok()).collect::<Vec<u64>>());
     counts.fold([0; 3], |sum, counts| std::array::from_fn(|index| sum[index] + counts[index]))
 }

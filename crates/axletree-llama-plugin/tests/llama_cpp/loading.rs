@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use crate::host::{hosts, plugin, work_of};
+use crate::host::{hosts, plugin, simulated_gpus, work_of};
 
 /// Runs a program that must succeed, and returns all that it printed.
 fn printed(command: &mut Command) -> String {
@@ -25,6 +25,16 @@ fn an_unknown_host_is_declined() {
         let message = printed(host.command("strange_host", None).arg(plugin()));
         assert!(message.contains("is not one that Axletree knows: the buffer table's size is 12"), "{message}");
         assert!(message.contains("use a llama.cpp with ggml 0.9 to 1.0"), "{message}");
+    }
+}
+
+#[test]
+fn the_calls_that_models_seldom_make_work() {
+    for host in hosts() {
+        for (library, device) in [(plugin(), "Axletree"), (simulated_gpus(), "Axletree-SIM0")] {
+            let log = printed(host.command("interfaces", Some(&library)).arg(device));
+            assert!(work_of(device, &log)[0] > 0, "{log}");
+        }
     }
 }
 

@@ -90,6 +90,16 @@ fn a_declined_write_to_the_cache_is_reported_and_done_by_the_host() {
 }
 
 #[test]
+fn the_host_runs_a_declined_op_in_place_in_our_memory() {
+    for host in hosts() {
+        let options = ["flash=0", "cache=f32"];
+        let ours = Run::ours(&host, "qwen2vl-f32", &options);
+        ours.assert_matches(&Run::stock(&host, "qwen2vl-f32", &options), Rounding::F32);
+        assert_eq!(ours.ops_elsewhere(), ["GET_ROWS", "ROPE"]);
+    }
+}
+
+#[test]
 fn the_run_after_an_abort_is_correct() {
     for host in hosts() {
         Run::ours(&host, MODEL, &["scenario=abort"]).assert_matches(&Run::stock(&host, MODEL, &[]), Rounding::F16);
