@@ -11,9 +11,11 @@ use crate::failure::{Failure, Result};
 use crate::output::{notice, status};
 use crate::values;
 
+pub(crate) const RANDOM_PREFIX: &str = "random:";
+
 /// Opens a model, downloading it if need be. `random:SHAPE:TYPE` makes one up.
 pub(crate) fn open(name: &str, cancel: &Cancel) -> Result<ModelFile> {
-    if let Some(description) = name.strip_prefix("random:") {
+    if let Some(description) = name.strip_prefix(RANDOM_PREFIX) {
         let (shape, dtype) = description.split_once(':').unwrap_or((description, "Q8_0"));
         return Ok(ModelFile::random(shape, values::dtype(dtype).map_err(Failure::Error)?)?);
     }

@@ -86,11 +86,13 @@ fn a_failure_is_one_line_and_status_1() {
     let desk = Desk::new();
     desk.write("cut.gguf", &Gguf::tiny().bytes()[..99_999]);
     desk.write("short.txt", "too short");
+    desk.write("long.txt", "word ".repeat(1 << 20));
     let cases = [
         ("run -m missing.gguf -p hi", "missing.gguf"),
         ("run -m owner/name -p hi", "HF_HUB_OFFLINE"),
         ("run -m cut.gguf -p hi", "cut off"),
         ("run -m tiny.gguf -p hello -c 4", "the context holds 4"),
+        ("run -m tiny.gguf -f long.txt", "5242880 bytes, but the context holds 1024"),
         ("run -m tiny.gguf", "prompt is empty"),
         ("run -m tiny.gguf -p hi -dev CPU --memory-budget CPU=1kB", "bytes short"),
         ("run -m tiny.gguf -p hi -dev CPU -ngl 99 --strict", "strict"),

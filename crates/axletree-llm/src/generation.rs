@@ -7,7 +7,16 @@ use crate::{Context, Message, Sample, TextStream};
 
 /// The text that a model writes. Each item is what one token adds, which may be nothing; `take` limits the tokens.
 ///
-/// It ends at a stop token, which it does not yield, at an error, or when the context is full.
+/// It ends at a stop token, which it does not yield, at an error, or when the context is full. Until then, nothing
+/// else can change its context:
+///
+/// ```compile_fail,E0499
+/// fn misuse(context: &mut axletree_llm::Context) -> axletree_core::Result<usize> {
+///     let generation = context.generate(&[1], axletree_llm::Sampler::greedy())?;
+///     context.truncate(0);
+///     Ok(generation.count())
+/// }
+/// ```
 #[derive(Debug)]
 pub struct Generation<'c, S> {
     context: &'c mut Context,

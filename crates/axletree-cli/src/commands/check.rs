@@ -6,14 +6,15 @@ use axletree_conformance::{Outcome, Suite};
 use indicatif::ProgressBar;
 
 use crate::failure::{Failure, Result};
-use crate::open::{load, open, place};
+use crate::open::{RANDOM_PREFIX, load, open, place};
 use crate::output::{notice, print_line};
 
 const PROMPT_LEN: usize = 70;
 const DECODE_STEPS: usize = 4;
-/// Backends round activations to 8 bits at different points, which moves logits by a few hundredths of their spread.
-/// A wrong kernel moves them by about all of it.
-const MODEL_TOLERANCE: f64 = 0.1;
+/// Rounding activations to 8 bits moves the logits of random weights by 0.02 of their spread, and those of a trained
+/// model, whose activations have outliers, by up to 0.09. A mistake such as the wrong rope moves them by all of it.
+const RANDOM_TOLERANCE: f64 = 0.1;
+const TRAINED_TOLERANCE: f64 = 0.25;
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Args {
@@ -47,10 +48,12 @@ pub(crate) fn run(args: &Args, cancel: &Cancel) -> Result {
     }
     let file = args.model.as_ref().map(|name| open(name, cancel)).transpose()?;
     let baseline = file.map(|file| logits(&file, "CPU", cancel).map(|logits| (file, logits))).transpose()?;
+    let is_random = args.model.as_ref().is_some_and(|name| name.starts_with(RANDOM_PREFIX));
+    let tolerance = if is_random { RANDOM_TOLERANCE } else { TRAINED_TOLERANCE };
     let mut failed = Vec::new();
     for device in &devices {
         let passed = match &baseline {
-            Some((file, expected)) => check_model(file, expected, device, cancel)?,
+            Some((file, expected)) => check_model(file, expected, tolerance, device, cancel)?,
             None => check_suite(args, device, cancel)?,
         };
         failed.extend((!passed).then(|| device.name()));
@@ -77,11 +80,17 @@ fn check_suite(args: &Args, device: &Device, cancel: &Cancel) -> Result<bool> {
     Ok(report.is_ok())
 }
 
-fn check_model(file: &ModelFile, expected: &[Vec<f32>], device: &Device, cancel: &Cancel) -> Result<bool> {
+fn check_model(
+    file: &ModelFile,
+    expected: &[Vec<f32>],
+    tolerance: f64,
+    device: &Device,
+    cancel: &Cancel,
+) -> Result<bool> {
     let actual = logits(file, device.name(), cancel)?;
     let errors: Vec<f64> =
         actual.iter().zip(expected).map(|(actual, expected)| relative_error(actual, expected)).collect();
-    let passed = errors.iter().all(|&error| error <= MODEL_TOLERANCE);
+    let passed = errors.iter().all(|&error| error <= tolerance);
     print_line(format_args!(
         "{}: {}; logits differ from the CPU's by {:.4} of their spread after the prompt, and by {:.4?} while decoding",
         device.name(),

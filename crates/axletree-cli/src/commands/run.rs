@@ -15,6 +15,9 @@ use crate::output::{device_names, notice, print, status};
 use crate::trace::TraceArgs;
 use crate::values;
 
+/// A prompt with more bytes than this for each slot of the context is refused without the wait of tokenizing it.
+const MAX_TOKEN_BYTES: usize = 256;
+
 #[derive(Debug, clap::Args)]
 pub(crate) struct Args {
     /// The prompt. Without one, it is read from standard input, or a chat starts if that is a terminal
@@ -71,6 +74,14 @@ pub(crate) fn run(args: &Args, cancel: &Cancel) -> Result {
         place(&file, &args.model.options(cancel))
     })?;
     let tokenizer = file.tokenizer()?;
+    if let Some(bytes) =
+        text.as_ref().map(String::len).filter(|bytes| bytes / MAX_TOKEN_BYTES > placement.context_len())
+    {
+        let len = placement.context_len();
+        return Err(Failure::Error(format!(
+            "the prompt has {bytes} bytes, but the context holds {len} tokens; shorten it or raise the context size (-c)"
+        )));
+    }
     let prompt = text.map(|text| encode(args, tokenizer, text)).transpose()?;
     match &prompt {
         Some(prompt) => placement.check_prompt_len(prompt.len())?,
