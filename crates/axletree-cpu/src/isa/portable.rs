@@ -94,7 +94,11 @@ impl Isa for Portable {
     // Inlining this into every unrolled kernel would multiply the crate's build time.
     #[inline(never)]
     fn dot_codes(sums: I, codes: I, x: I) -> I {
-        let byte = |lane: i32, index: usize| lane << (24 - 8 * index) >> 24;
-        sums + I(from_fn(|i| (0..4).map(|index| byte(codes.0[i], index) * byte(x.0[0], index)).sum()))
+        let (mut sums, x) = (sums.0, x.0[0].to_le_bytes().map(|value| i32::from(value as i8)));
+        for (sum, codes) in sums.iter_mut().zip(codes.0) {
+            let code = |index: usize| codes << (24 - 8 * index) >> 24;
+            *sum = sum.wrapping_add(code(0) * x[0] + code(1) * x[1] + code(2) * x[2] + code(3) * x[3]);
+        }
+        I(sums)
     }
 }

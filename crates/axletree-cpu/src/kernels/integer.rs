@@ -88,7 +88,7 @@ impl<S: Isa, W: Format> Pair<S, W> {
         let Call { matrix, activations, results, .. } = *call;
         let panels = first_rows.map(|row| matrix.data.add(row * matrix.strides[1]));
         let mut totals = [S::F::splat(0.0); STREAMS];
-        for index in 0..matrix.columns / W::DTYPE.block_len() {
+        for index in 0..matrix.columns / const { W::DTYPE.block_len() } {
             for first in 0..STREAMS / together {
                 let block = |stream: usize| Block::<S>::at(panels[first + stream].add(index * Self::BLOCK));
                 each_group!(group in W::GROUPS, {
@@ -120,7 +120,7 @@ impl<S: Isa, W: Format> Pair<S, W> {
         let panels = first_rows.map(|row| matrix.data.add(row * matrix.strides[1]));
         let record_bytes = record_bytes(W::STEPS, false);
         results.write_bytes(0, tokens * BLOCK_ROWS);
-        for index in 0..matrix.columns / W::DTYPE.block_len() {
+        for index in 0..matrix.columns / const { W::DTYPE.block_len() } {
             for stream in 0..STREAMS {
                 let block = Block::<S>::at(panels[stream].add(index * Self::BLOCK));
                 each_group!(group in W::GROUPS, {
@@ -148,7 +148,7 @@ impl<S: Isa, W: Format> Pair<S, W> {
     #[inline(always)]
     unsafe fn batch(call: &Call, first_row: usize) {
         let Call { matrix, activations, tokens, results, scratch } = *call;
-        let (blocks, tiles) = (matrix.columns / W::DTYPE.block_len(), tokens.div_ceil(S::TILE_TOKENS));
+        let (blocks, tiles) = (matrix.columns / const { W::DTYPE.block_len() }, tokens.div_ceil(S::TILE_TOKENS));
         let tile_group_bytes = S::TILE_TOKENS * record_bytes(W::STEPS, Self::WIDE);
         let (rows, panel_bytes) = (BLOCK_ROWS.min(matrix.rows - first_row), S::LANES * matrix.strides[1]);
         let weights = |row: usize, block: usize| {
