@@ -64,13 +64,11 @@ static void a_result_may_overlap_its_input(void) {
     }
 }
 
-static void an_op_in_place_in_the_hosts_memory_runs_or_fails(void) {
-    struct ggml_tensor *tensor = matrix(ggml_backend_cpu_buffer_type());
-    enum ggml_status status = compute(ggml_scale_inplace(context, tensor, 2));
-    if (ggml_backend_buft_is_host(ggml_backend_dev_buffer_type(device)))
-        REQUIRE(status == GGML_STATUS_SUCCESS && ((float *)tensor->data)[5] == 2 * values[5]);
-    else
-        REQUIRE(status == GGML_STATUS_FAILED);
+static void an_op_in_place_stays_with_its_tensor(void) {
+    struct ggml_tensor *foreign = matrix(ggml_backend_cpu_buffer_type());
+    REQUIRE(compute(ggml_scale_inplace(context, foreign, 2)) == GGML_STATUS_FAILED);
+    REQUIRE(ggml_backend_dev_supports_op(device, ggml_scale_inplace(context, ggml_relu(context, foreign), 2)));
+    REQUIRE(!ggml_backend_dev_supports_op(device, ggml_scale_inplace(context, ggml_cos(context, foreign), 2)));
 }
 
 static void errors_are_statuses(void) {
@@ -113,7 +111,7 @@ int main(int argc, char **argv) {
     for (int i = 0; i < COUNT; i++) values[i] = i + 0.5f;
     context = ggml_init((struct ggml_init_params){.mem_size = 1 << 20, .no_alloc = true});
     a_result_may_overlap_its_input();
-    an_op_in_place_in_the_hosts_memory_runs_or_fails();
+    an_op_in_place_stays_with_its_tensor();
     errors_are_statuses();
     events_can_be_waited_for();
     repacked_matrices_read_back_as_written(extra(device)[0]);

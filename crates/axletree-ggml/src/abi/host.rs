@@ -1,7 +1,6 @@
 //! One copy of ggml in this process.
 
 use std::ffi::{CStr, c_char, c_int};
-use std::ptr::NonNull;
 use std::sync::OnceLock;
 
 use axletree_core::{DType, Error, ErrorKind, Result};
@@ -29,8 +28,6 @@ pub(crate) struct Host {
     block_bytes: unsafe extern "C" fn(u32) -> usize,
     tensor_bytes: unsafe extern "C" fn(&Tensor) -> usize,
     log: unsafe extern "C" fn(c_int, *const c_char, ...),
-    buffer_is_host: unsafe extern "C" fn(Word) -> bool,
-    buffer_base: unsafe extern "C" fn(Word) -> *mut u8,
     synchronize_event: unsafe extern "C" fn(Word),
     /// Takes a table by value, so its type depends on the geometry.
     new_buffer: unsafe extern "C" fn(),
@@ -55,8 +52,6 @@ impl Host {
                 block_bytes: library.function("ggml_type_size").map_err(unknown)?,
                 tensor_bytes: library.function("ggml_nbytes").map_err(unknown)?,
                 log: library.function("ggml_log_internal").map_err(unknown)?,
-                buffer_is_host: library.function("ggml_backend_buffer_is_host").map_err(unknown)?,
-                buffer_base: library.function("ggml_backend_buffer_get_base").map_err(unknown)?,
                 synchronize_event: library.function("ggml_backend_event_synchronize").map_err(unknown)?,
                 new_buffer: library.function("ggml_backend_buffer_init").map_err(unknown)?,
                 version,
@@ -147,14 +142,6 @@ impl Host {
     pub(crate) unsafe fn buffer_fields<'a>(&self, buffer: Word) -> Option<&'a BufferFields> {
         // SAFETY: the fields follow the measured table.
         (!buffer.is_null()).then(|| unsafe { &*buffer.cast::<Word>().add(self.geometry.buffer_slots).cast() })
-    }
-
-    /// All of the buffer that holds the tensor, if that is ordinary memory.
-    pub(crate) fn memory_around(&self, tensor: &Tensor) -> Option<NonNull<[u8]>> {
-        let (size, buffer) = (self.buffer_of(tensor)?.size, tensor.root().buffer);
-        // SAFETY: the buffer is the host's, and not null.
-        let base = unsafe { (self.buffer_is_host)(buffer).then(|| (self.buffer_base)(buffer))? };
-        Some(NonNull::slice_from_raw_parts(NonNull::new(base)?, size))
     }
 
     /// The buffer that holds the tensor, once it has one.

@@ -106,6 +106,17 @@ impl Exported {
         }
     }
 
+    /// The scheduler gives an op in place to any backend that supports it, but never moves the tensor that it changes.
+    fn check_destination(&'static self, node: &Tensor) -> Result<()> {
+        let root = node.root();
+        let in_place = node.is_view() && !ops::is_view(host().op_name(node));
+        if in_place && root.buffer.is_null() && self.support(root, |tensor| self.role_of(tensor)).is_err() {
+            let reason = format_args!("it changes the result of the host's {} in place", host().op_name(root));
+            return Err(Error::new(ErrorKind::Unsupported, reason));
+        }
+        Ok(())
+    }
+
     /// Whether the model loader is asking if a matrix may go in plain memory, when it could be repacked.
     ///
     /// The loader takes the first buffer type that supports a trial product, in which the matrix has an empty buffer
@@ -190,7 +201,8 @@ pub(super) extern "C" fn extra_buffer_types(device: &'static Exported) -> Word {
 
 extern "C" fn supports_op(device: &'static Exported, node: &Tensor) -> bool {
     caught(|| {
-        let support = device.support(node, |tensor| device.role_of(tensor));
+        let support =
+            device.support(node, |tensor| device.role_of(tensor)).and_then(|_| device.check_destination(node));
         support.inspect_err(|reason| device.report_refusal(node, reason))?;
         Ok(!device.should_repack(node))
     })

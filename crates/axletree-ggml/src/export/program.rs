@@ -1,10 +1,8 @@
 //! Turns one of the host's graphs into a compiled program.
 
-use std::ptr::NonNull;
 use std::sync::Arc;
 
-use axletree_core::{Buffer, BufferType, Executable, HostMemory, Layout, Node, Op, Operand, Program};
-use axletree_core::{Result, RunOptions, Stream};
+use axletree_core::{Buffer, Executable, Layout, Node, Op, Operand, Program, Result, RunOptions, Stream};
 
 use super::buffer::Memory;
 use super::{device, host, lifetimes};
@@ -72,10 +70,7 @@ impl Builder {
     }
 
     fn place(&mut self, tensor: &Tensor) -> Result<Operand> {
-        let memory = match Memory::holding(self.device, tensor) {
-            Ok(memory) => memory,
-            Err(error) => return self.place_foreign(tensor, host().memory_around(tensor).ok_or(error)?),
-        };
+        let memory = Memory::holding(self.device, tensor)?;
         let layout = memory.layout(tensor)?;
         let buffer = self.buffers.iter().position(|buffer| buffer == memory.buffer()).unwrap_or_else(|| {
             self.buffers.push(memory.buffer().clone());
@@ -83,22 +78,6 @@ impl Builder {
             self.buffers.len() - 1
         });
         Ok(Operand { buffer, layout })
-    }
-
-    /// The scheduler copies inputs to us, but leaves an op in place wherever its first input is. When the stock
-    /// backend made that input, only a device that can use the host's memory can run the op.
-    fn place_foreign(&mut self, tensor: &Tensor, around: NonNull<[u8]>) -> Result<Operand> {
-        let start = around.cast::<u8>();
-        let is_same = |buffer: &Buffer| buffer.host_memory().is_some_and(|memory| memory.as_ptr() == start.as_ptr());
-        let buffer = self.buffers.iter().position(is_same).unwrap_or(self.buffers.len());
-        if buffer == self.buffers.len() {
-            // SAFETY: a translation runs only for a graph with these very addresses, while the host waits for it.
-            self.buffers.push(BufferType::host().import(unsafe { HostMemory::from_raw(start, around.len(), ()) })?);
-        }
-        Ok(Operand {
-            buffer,
-            layout: tensor.layout(host().dtype(tensor)?, tensor.data.wrapping_sub(start.addr().get()))?,
-        })
     }
 
     /// Whether the result overlaps an input in a way that a program may not.

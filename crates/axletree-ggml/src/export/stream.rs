@@ -83,9 +83,7 @@ extern "C" fn free(stream: Box<Exported>) {
 unsafe extern "C" fn compute(stream: &Exported, graph: Word) -> Status {
     // SAFETY: the host passes a graph, and leaves it alone until this returns.
     let graph = unsafe { Graph::new(host(), graph) };
-    match logged(|| stream.run(&graph).map_err(|error| error.context(stream.device.name())))
-        .map_err(|error| error.kind())
-    {
+    match logged(|| stream.run(&graph)).map_err(|error| error.kind()) {
         Ok(()) => Status::Success,
         Err(ErrorKind::Cancelled) => Status::Aborted,
         Err(ErrorKind::OutOfMemory) => Status::AllocationFailed,

@@ -121,6 +121,6 @@ fn a_gpu_failure_is_the_status_of_its_own_call() {
     for host in hosts() {
         let failed = Run::new(&host, Some(&simulated_gpus()), MODEL, &["scenario=fail", "devices=Axletree-SIM2"]);
         failed.assert_matches(&Run::stock(&host, MODEL, &[]), Rounding::F16);
-        assert!(failed.log.contains("axletree: Axletree-SIM2: simulated failure"), "the cause was not logged");
+        assert!(failed.log.contains("axletree: SIM2: simulated failure"), "the cause was not logged");
     }
 }
