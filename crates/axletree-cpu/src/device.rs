@@ -78,6 +78,10 @@ fn memory() -> (u64, u64) {
     let system =
         System::new_with_specifics(RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram()));
     let (total, free) = (system.total_memory(), system.available_memory());
+    // Without /proc nothing is known, and asking for the limits would panic.
+    if total == 0 {
+        return (0, 0);
+    }
     // The group's page cache can be reclaimed, so only its resident memory counts as used.
     let limits = system.cgroup_limits().filter(|limits| limits.total_memory < total);
     limits
