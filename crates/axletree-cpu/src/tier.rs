@@ -23,6 +23,12 @@ static TIERS: &[Tier] = &[
     Tier { name: "avx-vnni", needs: &["avx2", "fma", "f16c", "avxvnni"], kernels: Kernels::of::<isa::avx2::AvxVnni>() },
     #[cfg(target_arch = "x86_64")]
     Tier { name: "avx2", needs: &["avx2", "fma", "f16c"], kernels: Kernels::of::<isa::avx2::Avx2>() },
+    #[cfg(target_arch = "aarch64")]
+    Tier { name: "i8mm", needs: &["neon", "dotprod", "i8mm"], kernels: Kernels::of::<isa::neon::I8mm>() },
+    #[cfg(target_arch = "aarch64")]
+    Tier { name: "dotprod", needs: &["neon", "dotprod"], kernels: Kernels::of::<isa::neon::DotProd>() },
+    #[cfg(target_arch = "aarch64")]
+    Tier { name: "neon", needs: &["neon"], kernels: Kernels::of::<isa::neon::Neon>() },
     Tier { name: "portable", needs: &[], kernels: Kernels::of::<isa::portable::Portable>() },
 ];
 
@@ -34,6 +40,7 @@ pub(crate) fn detected_features() -> Vec<&'static str> {
     }
     cfg_select! {
         target_arch = "x86_64" => detect!(is_x86_feature_detected: "avx2" "fma" "f16c" "avxvnni" "avx512f" "avx512bw" "avx512vl" "avx512vnni"),
+        target_arch = "aarch64" => detect!(is_aarch64_feature_detected: "neon" "dotprod" "i8mm"),
         _ => Vec::new(),
     }
 }

@@ -1,8 +1,47 @@
 //! Every tier that this CPU runs passes the conformance suite.
+//!
+//! For emulators, `AXLETREE_TEST_SUBSET=1` runs only some cases: every op, and every weight type with one token, a few
+//! and a batch.
 
-use axletree_conformance::Suite;
+use std::collections::BTreeSet;
+
+use axletree_conformance::{Outcome, Suite};
 use axletree_core::{Registry, RunOptions};
 use axletree_cpu::CpuBackend;
+
+const SUBSET: [&str; 13] = [
+    "dense/67x5x3x2",
+    "/extremes",
+    "matmul/ x37x1",
+    "matmul/ weights/ x37x3",
+    "matmul/ q weights/saturating",
+    "matmul_id/ /skipped_slots",
+    "attention/ /37_cells",
+    "attention/ /17_cells",
+    "chain/layer/q4_k/reused/",
+    "get_rows/ /weights",
+    "set_rows/ /i64/dense",
+    "copy/ /ties_and_limits",
+    "buffer/partial_access",
+];
+
+/// The filters to run. A group of cases of which the subset holds nothing runs whole.
+fn filters() -> Vec<String> {
+    if std::env::var_os("AXLETREE_TEST_SUBSET").is_none_or(|value| value != "1") {
+        return vec![String::new()];
+    }
+    let groups = |words: &str| -> BTreeSet<String> {
+        Suite::new()
+            .filter(words)
+            .names()
+            .iter()
+            .flat_map(|name| name.split_inclusive('/').next())
+            .map(Into::into)
+            .collect()
+    };
+    let left_out = &groups("") - &SUBSET.into_iter().flat_map(groups).collect();
+    SUBSET.into_iter().map(String::from).chain(left_out).collect()
+}
 
 fn conforms(tier: &str, threads: usize) {
     if !CpuBackend::tiers().contains(&tier) {
@@ -10,9 +49,16 @@ fn conforms(tier: &str, threads: usize) {
     }
     let device = Registry::new().with(CpuBackend::with_tier(tier)).best().unwrap();
     assert_eq!(device.info().feature("tier"), Some(tier));
-    let report = Suite::new().options(RunOptions::new().threads(threads)).run(&device);
-    assert!(report.is_ok(), "{report}");
-    println!("{tier}: {report}");
+    let (mut passed, mut failures) = (BTreeSet::new(), Vec::new());
+    for filter in filters() {
+        let report = Suite::new().filter(&filter).options(RunOptions::new().threads(threads)).run(&device);
+        assert!(report.cases().len() > report.unsupported(), "no case ran for {filter:?}");
+        failures.extend(report.failures().map(ToString::to_string));
+        let passes = report.cases().iter().filter(|case| case.outcome == Outcome::Passed);
+        passed.extend(passes.map(|case| case.name.clone()));
+    }
+    assert!(failures.is_empty(), "{}", failures.join("\n"));
+    println!("the {tier} tier passed {} cases", passed.len());
 }
 
 #[test]
@@ -40,5 +86,23 @@ mod x86_64 {
     #[test]
     fn avx512_vnni() {
         super::conforms("avx512-vnni", 4);
+    }
+}
+
+#[cfg(target_arch = "aarch64")]
+mod aarch64 {
+    #[test]
+    fn neon() {
+        super::conforms("neon", 4);
+    }
+
+    #[test]
+    fn dotprod() {
+        super::conforms("dotprod", 4);
+    }
+
+    #[test]
+    fn i8mm() {
+        super::conforms("i8mm", 4);
     }
 }

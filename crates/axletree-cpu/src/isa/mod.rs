@@ -135,11 +135,11 @@ pub(crate) trait Isa: 'static {
         codes
     }
 
-    /// Adds a whole tile's products for four steps, from `step` on. `codes(step, half)` points to a vector of codes or
-    /// full bytes, and `x(token)` to the 16 activations.
+    /// Adds a whole tile's products for one group, whose `steps` are a multiple of 4. `codes(step, half)` points to a
+    /// vector of codes or full bytes, and `x(token)` to the token's activations.
     unsafe fn dot_tile(
         _sums: &mut TileSums<Self::I>,
-        _step: usize,
+        _steps: usize,
         _codes: impl Fn(usize, usize) -> *const u8,
         _x: impl Fn(usize) -> *const u8,
     ) {

@@ -233,9 +233,9 @@ impl<S: Isa, W: Format> Pair<S, W> {
             for token in 0..S::TILE_TOKENS {
                 sums[token] = [Self::start(x.add(token * record_bytes)); 2];
             }
-            each_group!(four in if S::HAS_DOT_TILE { W::STEPS / 4 } else { 0 }, {
-                S::dot_tile(&mut sums, 4 * four, slot, |token| x.add(token * record_bytes + CODES + 16 * four));
-            });
+            if S::HAS_DOT_TILE {
+                S::dot_tile(&mut sums, W::STEPS, slot, |token| x.add(token * record_bytes + CODES));
+            }
             each_group!(step in if S::HAS_DOT_TILE { 0 } else { Self::TILE_STEPS }, {
                 let codes = [S::I::load(slot(step, 0)), S::I::load(slot(step, 1))];
                 for token in 0..S::TILE_TOKENS {
