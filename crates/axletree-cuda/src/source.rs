@@ -1,0 +1,141 @@
+//! The kernels' source, the modules that it is compiled as, and the PTX that is embedded for NVIDIA cards.
+
+use std::borrow::Cow;
+use std::hash::Hasher;
+use std::path::Path;
+
+use axletree_core::{DType, Error, ErrorKind, Result};
+
+use crate::repack;
+
+macro_rules! files {
+    ($($name:literal),*) => { &[$(($name, include_str!(concat!("../kernels/", $name)))),*] };
+}
+
+const FILES: &[(&str, &str)] = files![
+    "attend_split.cuh",
+    "attention.cuh",
+    "decode.cuh",
+    "elementwise.cuh",
+    "formats.cuh",
+    "functions.cuh",
+    "gemm.cuh",
+    "general.cu",
+    "matvec.cuh",
+    "mma.cuh",
+    "platform.cuh",
+    "rotate.cuh",
+    "rows.cuh",
+    "tensor.cu",
+    "view.cuh",
+    "weights.cu"
+];
+
+/// The capabilities that PTX is embedded for: `dp4a`, tensor cores, and overlapped launches.
+pub(crate) const PTX_TARGETS: [u32; 3] = [61, 80, 90];
+const ARCHIVES: [&[u8]; 3] =
+    [include_bytes!("../ptx/sm_61.zlib"), include_bytes!("../ptx/sm_80.zlib"), include_bytes!("../ptx/sm_90.zlib")];
+
+/// The best target for a card. Its driver compiles that PTX for whatever the card is.
+pub(crate) fn ptx_target(capability: u32) -> Option<u32> {
+    PTX_TARGETS.into_iter().rfind(|&target| target <= capability)
+}
+
+/// What is compiled and loaded as one. A model pays only for the formats that it has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Module {
+    General,
+    Weights(DType),
+    Tensor,
+}
+
+impl Module {
+    /// In the order of an archive.
+    pub(crate) fn all(tensor_cores: bool) -> impl Iterator<Item = Module> {
+        let formats =
+            DType::ALL.iter().filter(|&&dtype| repack::has_kernels(dtype)).map(|&dtype| Module::Weights(dtype));
+        [Module::General].into_iter().chain(formats).chain(tensor_cores.then_some(Module::Tensor))
+    }
+
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Module::General => "general",
+            Module::Weights(dtype) => dtype.name(),
+            Module::Tensor => "tensor",
+        }
+    }
+
+    /// The text to compile.
+    pub(crate) fn text(self) -> String {
+        match self {
+            Module::Weights(dtype) => {
+                format!("#define FORMAT {dtype}\n#define BLOCK_LEN {}\n#include \"weights.cu\"\n", dtype.block_len())
+            }
+            _ => format!("#include \"{}.cu\"\n", self.name()),
+        }
+    }
+}
+
+/// Each file's name and text.
+pub(crate) struct Sources(pub(crate) Vec<(&'static str, Cow<'static, str>)>);
+
+impl Sources {
+    pub(crate) fn built_in() -> Sources {
+        Sources(FILES.iter().map(|&(name, text)| (name, text.into())).collect())
+    }
+
+    pub(crate) fn read(folder: &Path) -> Result<Sources> {
+        let read = |&(name, _): &(&'static str, _)| match std::fs::read_to_string(folder.join(name)) {
+            Ok(text) => Ok((name, text.into())),
+            Err(error) => {
+                let path = folder.join(name);
+                let remedy = "AXLETREE_CUDA_KERNELS must name a copy of the kernels' folder";
+                Err(Error::new(ErrorKind::Io, format_args!("cannot read {}: {error}; {remedy}", path.display())))
+            }
+        };
+        FILES.iter().map(read).collect::<Result<_>>().map(Sources)
+    }
+
+    /// Changes with the source and with `extra`, but not with line endings.
+    pub(crate) fn fingerprint(&self, extra: &str) -> String {
+        let mut hasher = fnv::FnvHasher::default();
+        let modules: Vec<String> = Module::all(true).map(Module::text).collect();
+        let texts = self.0.iter().map(|(_, text)| &**text).chain(modules.iter().map(String::as_str)).chain([extra]);
+        for line in texts.flat_map(str::lines) {
+            hasher.write(line.as_bytes());
+            hasher.write_u8(b'\n');
+        }
+        format!("{:016x}", hasher.finish())
+    }
+}
+
+/// The fingerprint of the source, and then each module's PTX, all ending in a zero byte.
+pub(crate) fn archive(target: u32) -> Vec<u8> {
+    let index = PTX_TARGETS.iter().position(|&known| known == target).expect("it is one of the targets");
+    miniz_oxide::inflate::decompress_to_vec_zlib(ARCHIVES[index]).unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_embedded_ptx_is_that_of_the_source() {
+        for target in PTX_TARGETS {
+            let fingerprint = Sources::built_in().fingerprint("");
+            assert!(
+                archive(target).starts_with(fingerprint.as_bytes()),
+                "sm_{target} is stale: run `cargo xtask kernels`"
+            );
+        }
+    }
+
+    #[test]
+    fn every_file_in_the_folder_is_built_in() {
+        let folder = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/kernels")).unwrap();
+        let mut names: Vec<_> = folder.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
+        names.retain(|name| !name.starts_with('.'));
+        names.sort();
+        assert_eq!(names, FILES.iter().map(|(name, _)| *name).collect::<Vec<_>>());
+    }
+}

@@ -1,0 +1,47 @@
+//! What this repository's own commands and tests need. It is no part of the stable interface.
+
+use std::path::{Path, PathBuf};
+
+use axletree_core::Result;
+
+use crate::Vendor;
+use crate::compiler::Compiler;
+use crate::source::{self, Module, Sources};
+
+/// The capabilities that PTX is embedded for.
+pub const PTX_TARGETS: [u32; 3] = source::PTX_TARGETS;
+
+/// The name of each module and the text that it is compiled from.
+pub fn modules(tensor_cores: bool) -> Vec<(&'static str, String)> {
+    Module::all(tensor_cores).map(|module| (module.name(), module.text())).collect()
+}
+
+/// Compiles every module for an architecture such as `sm_80` or `gfx1100`, and gives each one's name and code.
+///
+/// # Safety
+/// `library` must be the vendor's run-time compiler.
+pub unsafe fn compile(
+    vendor: Vendor,
+    library: &Path,
+    architecture: &str,
+    warp_size: usize,
+    tensor_cores: bool,
+) -> Result<Vec<(&'static str, Vec<u8>)>> {
+    let (compiler, sources) = (Compiler::open(vendor, Some(library))?, Sources::built_in());
+    let compile = |module: Module| Ok((module.name(), compiler.compile(&sources, module, architecture, warp_size)?));
+    Module::all(tensor_cores).map(compile).collect()
+}
+
+/// The file to embed, from what [`compile`] gave.
+pub fn archive(modules: &[(&str, Vec<u8>)]) -> Vec<u8> {
+    let mut bytes = Sources::built_in().fingerprint("").into_bytes();
+    bytes.push(0);
+    modules.iter().for_each(|(_, ptx)| bytes.extend(ptx));
+    miniz_oxide::deflate::compress_to_vec_zlib(&bytes, 9)
+}
+
+/// Where `scripts/install-gpu-tools` puts the vendors' compilers and headers.
+pub fn tools_folder() -> PathBuf {
+    let usual = || std::env::home_dir().unwrap_or_default().join(".cache/axletree-gpu");
+    std::env::var_os("AXLETREE_GPU_TOOLS").map_or_else(usual, PathBuf::from)
+}
