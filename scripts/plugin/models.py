@@ -1,7 +1,7 @@
 """Writes GGUF models with random weights, in the architectures that the plugin is tested with.
 
-    models.py FOLDER            tiny ones for the tests, each as ARCHITECTURE-{f32,f16,quantized}.gguf
-    models.py FOLDER --timing   two expert models that are large enough to time
+models.py FOLDER            tiny ones for the tests, each as ARCHITECTURE-{f32,f16,quantized}.gguf
+models.py FOLDER --timing   two expert models that are large enough to time
 """
 
 import argparse
