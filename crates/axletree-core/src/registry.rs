@@ -89,7 +89,9 @@ impl Registry {
             let names: Vec<String> = self.devices().iter().map(|device| device.name().into()).collect();
             let failures = likely.iter().flat_map(|entry| self.found(entry)).filter_map(|found| found.as_ref().err());
             let reasons: String = failures.map(|error| format!(" ({error})")).collect();
-            let message = format!("there is no device {name:?}{reasons}; the devices are: {}", names.join(", "));
+            let choices =
+                if names.is_empty() { String::new() } else { format!("; the devices are: {}", names.join(", ")) };
+            let message = format!("there is no device {name:?}{reasons}{choices}");
             Error::new(ErrorKind::NotFound, message)
         })
     }

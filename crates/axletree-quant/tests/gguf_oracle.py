@@ -22,14 +22,10 @@ def decodes(dtype: GGMLQuantizationType) -> bool:
 def main(folder: Path) -> None:
     np.seterr(all="ignore")
     for path in folder.glob("*.blocks"):
-        values = quants.dequantize(
-            np.fromfile(path, np.uint8), GGMLQuantizationType[path.stem]
-        )
+        values = quants.dequantize(np.fromfile(path, np.uint8), GGMLQuantizationType[path.stem])
         values.astype("<f4").tofile(path.with_suffix(".decoded"))
     for path in folder.glob("*.values"):
-        blocks = quants.quantize(
-            np.fromfile(path, "<f4"), GGMLQuantizationType[path.stem]
-        )
+        blocks = quants.quantize(np.fromfile(path, "<f4"), GGMLQuantizationType[path.stem])
         blocks.tofile(path.with_suffix(".encoded"))
     lines = [
         f"{dtype.name} {dtype.value} {length} {size}\n"
