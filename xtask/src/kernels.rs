@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use axletree_cuda::{Vendor, tooling};
 
 /// Each card that must get machine code, and the PTX that its driver would start from.
@@ -35,18 +35,23 @@ fn tool(path: &str) -> Result<PathBuf> {
     Ok(path)
 }
 
-fn nvidia(arguments: &Arguments, target: u32) -> Result<()> {
+fn remake(target: u32) -> Result<Vec<(&'static str, Vec<u8>)>> {
     let (compiler, architecture) = (tool("nvrtc/nvidia/cuda_nvrtc/lib/libnvrtc.so.12")?, format!("sm_{target}"));
     // SAFETY: that file is NVRTC.
     let modules = unsafe { tooling::compile(Vendor::Nvidia, &compiler, &architecture, 32, target >= 80)? };
-    let name = format!("crates/axletree-cuda/ptx/{architecture}.zlib");
-    let (path, archive) = (Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(&name), tooling::archive(&modules));
-    if arguments.check {
-        ensure!(std::fs::read(&path)? == archive, "{name} is stale; run `cargo xtask kernels`");
-    } else {
-        std::fs::write(&path, &archive).with_context(|| format!("cannot write {name}"))?;
-        println!("{name}: {} bytes", archive.len());
-    }
+    let (name, archive) = (format!("crates/axletree-cuda/ptx/{architecture}.zlib"), tooling::archive(&modules));
+    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(&name);
+    std::fs::write(path, &archive).with_context(|| format!("cannot write {name}"))?;
+    println!("{name}: {} bytes", archive.len());
+    Ok(modules)
+}
+
+fn nvidia(arguments: &Arguments, target: u32) -> Result<()> {
+    let modules = match tooling::embedded(target) {
+        Some(modules) => modules,
+        None if arguments.check => bail!("the PTX for sm_{target} is stale; run `cargo xtask kernels`"),
+        None => remake(target)?,
+    };
     for (card, _) in NVIDIA_CARDS.into_iter().filter(|&(_, source)| source == target) {
         let is_reported = arguments.report.as_deref() == Some(card);
         if arguments.check || is_reported {

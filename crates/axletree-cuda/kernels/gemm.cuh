@@ -3,7 +3,7 @@
 #include "view.cuh"
 
 // A block makes 64 by 64 results, and a thread 4 by 4.
-KERNEL(gemm, 256, Gemm) {
+LARGE_KERNEL(gemm, 256, Gemm) {
     __shared__ Quad tiles[2][16][17];
     await_inputs();
     u32 row_tiles = div_ceil(p.w.shape[1], 64), column_tiles = div_ceil(p.x.shape[1], 64);

@@ -75,12 +75,11 @@ impl Context {
     pub(crate) fn allocate(self: &Arc<Self>, size: usize) -> Result<Allocation> {
         let (_entered, mut address) = (self.enter()?, 0);
         if size > 0 {
-            // A driver may call an absurd size invalid, which would suggest the wrong remedy.
-            let is_possible = self.card.integrated || size <= self.card.total_memory;
-            // SAFETY: it writes one address.
-            let code = if is_possible {
+            let code = if self.card.integrated || size <= self.card.total_memory {
+                // SAFETY: it writes one address.
                 unsafe { (self.driver().functions.allocate)(&mut address, size) }
             } else {
+                // A driver may call an absurd size invalid, which would suggest the wrong remedy.
                 OUT_OF_MEMORY
             };
             (self.driver().check("allocate", code))

@@ -74,8 +74,7 @@ impl Modules {
     fn embedded(&mut self, card: &Card, module: Module) -> Result<Vec<u8>> {
         let archive =
             self.archive.get_or_insert_with(|| source::ptx_target(card.capability).map_or(Vec::new(), source::archive));
-        let mut texts = Module::all(true).zip(archive.split_inclusive(|&byte| byte == 0).skip(1));
-        texts.find(|(known, _)| *known == module).map(|(_, text)| text.to_vec()).ok_or_else(|| {
+        source::entries(archive).find(|(known, _)| *known == module).map(|(_, text)| text.to_vec()).ok_or_else(|| {
             let message = format_args!("this build lacks the {} kernels; run `cargo xtask kernels`", module.name());
             Error::new(ErrorKind::Backend, message)
         })

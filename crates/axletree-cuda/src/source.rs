@@ -115,6 +115,11 @@ pub(crate) fn archive(target: u32) -> Vec<u8> {
     miniz_oxide::inflate::decompress_to_vec_zlib(ARCHIVES[index]).unwrap_or_default()
 }
 
+/// Each module in an archive, with its PTX.
+pub(crate) fn entries(archive: &[u8]) -> impl Iterator<Item = (Module, &[u8])> {
+    Module::all(true).zip(archive.split_inclusive(|&byte| byte == 0).skip(1))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -122,11 +127,7 @@ mod tests {
     #[test]
     fn the_embedded_ptx_is_that_of_the_source() {
         for target in PTX_TARGETS {
-            let fingerprint = Sources::built_in().fingerprint("");
-            assert!(
-                archive(target).starts_with(fingerprint.as_bytes()),
-                "sm_{target} is stale: run `cargo xtask kernels`"
-            );
+            assert!(crate::tooling::embedded(target).is_some(), "sm_{target} is stale: run `cargo xtask kernels`");
         }
     }
 

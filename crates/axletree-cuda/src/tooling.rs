@@ -40,6 +40,14 @@ pub fn archive(modules: &[(&str, Vec<u8>)]) -> Vec<u8> {
     miniz_oxide::deflate::compress_to_vec_zlib(&bytes, 9)
 }
 
+/// Each module's name and embedded PTX, unless the source has changed since. NVRTC's output varies from run to run, so
+/// comparing the PTX itself would not tell.
+pub fn embedded(target: u32) -> Option<Vec<(&'static str, Vec<u8>)>> {
+    let archive = source::archive(target);
+    let is_fresh = archive.starts_with(Sources::built_in().fingerprint("").as_bytes());
+    is_fresh.then(|| source::entries(&archive).map(|(module, ptx)| (module.name(), ptx.to_vec())).collect())
+}
+
 /// Where `scripts/install-gpu-tools` puts the vendors' compilers and headers.
 pub fn tools_folder() -> PathBuf {
     let usual = || std::env::home_dir().unwrap_or_default().join(".cache/axletree-gpu");

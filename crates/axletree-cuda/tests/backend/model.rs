@@ -46,7 +46,6 @@ fn assert_matches_cpu(registry: &Registry, dtype: DType, options: &ModelOptions)
         let squares = |values: &mut dyn Iterator<Item = f32>| values.map(|value| value * value).sum::<f32>();
         let error =
             squares(&mut actual.iter().zip(expected).map(|(a, b)| a - b)) / squares(&mut expected.iter().copied());
-        eprintln!("{dtype} {step} {}", error.sqrt());
         assert!(
             error.sqrt() < if dtype.is_float() { 0.003 } else { 0.05 },
             "{dtype}, step {step}: off by {}",

@@ -30,10 +30,8 @@ impl StandIn {
         let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
         std::fs::copy(BUILT.as_ref()?, folder.path().join("stand_in.so")).unwrap();
         // SAFETY: it is the library that was just built.
-        Some(StandIn {
-            library: unsafe { libloading::Library::new(folder.path().join("stand_in.so")) }.unwrap(),
-            folder,
-        })
+        let library = unsafe { libloading::Library::new(folder.path().join("stand_in.so")) }.unwrap();
+        Some(StandIn { library, folder })
     }
 
     pub fn path(&self) -> PathBuf {
