@@ -15,6 +15,12 @@ use std::sync::LazyLock;
 pub use axletree_core::*;
 pub use axletree_cpu::CpuBackend;
 
+/// NVIDIA, AMD and Moore Threads GPUs. This backend has not yet run on one.
+#[cfg(feature = "cuda")]
+pub mod cuda {
+    pub use axletree_cuda::{CudaBackend, CudaDevice, Pinned, Rates, Vendor};
+}
+
 /// Converting between F32 values and the block formats of [`DType`].
 pub mod quant {
     pub use axletree_quant::{Error, can_decode, can_encode, decode, encode};
@@ -50,5 +56,8 @@ pub fn registry() -> &'static Registry {
 
 /// A new registry with every built-in backend, to which you can add your own.
 pub fn new_registry() -> Registry {
-    Registry::new().with(CpuBackend::new())
+    let registry = Registry::new();
+    #[cfg(feature = "cuda")]
+    let registry = cuda::Vendor::ALL.iter().copied().map(cuda::CudaBackend::new).fold(registry, Registry::with);
+    registry.with(CpuBackend::new())
 }

@@ -12,10 +12,18 @@ pub(crate) struct Args {
     /// Print JSON
     #[arg(long)]
     json: bool,
+    /// In place of the list, time this GPU's copies and its maker's F16 matrix product
+    #[cfg(feature = "cuda")]
+    #[arg(long, value_name = "NAME")]
+    measure: Option<String>,
 }
 
 pub(crate) fn run(args: &Args) -> Result {
     let registry = axletree::registry();
+    #[cfg(feature = "cuda")]
+    if let Some(name) = &args.measure {
+        return measure(&registry.device(name)?, args.json);
+    }
     let (devices, skipped, ranked) = (registry.devices(), registry.skipped(), registry.ranked());
     if args.json {
         let backends = registry
@@ -36,6 +44,24 @@ pub(crate) fn run(args: &Args) -> Result {
         features.iter().try_for_each(|(name, value)| print_line(format_args!("    {name}: {value}")))?;
     }
     skipped.iter().try_for_each(|skip| print_line(format_args!("skipped {}: {}", skip.name, skip.reason)))
+}
+
+#[cfg(feature = "cuda")]
+fn measure(device: &Device, as_json: bool) -> Result {
+    let name = device.name();
+    let card = device.downcast::<axletree::cuda::CudaDevice>().ok_or_else(|| {
+        crate::failure::Failure::Error(format!("{name} cannot be measured; name a CUDA, ROCm or MUSA device"))
+    })?;
+    let rates = card.measure().map_err(|error| error.context(name))?;
+    if as_json {
+        let mut fields = to_json(device, axletree::registry().ranked().contains(device));
+        fields["copy_bytes_per_second"] = rates.copy_bytes_per_second.into();
+        fields["blas_operations_per_second"] = rates.blas_operations_per_second.into();
+        return print_json(&fields);
+    }
+    let blas = rates.blas_operations_per_second.map(|rate| format!("BLAS does {:.1} TFLOP/s in F16", rate / 1e12));
+    let blas = blas.as_deref().unwrap_or("no BLAS library is in use");
+    print_line(format_args!("{name}: copies read and write {:.0} GB/s; {blas}", rates.copy_bytes_per_second / 1e9))
 }
 
 fn to_json(device: &Device, is_automatic: bool) -> Value {
