@@ -107,7 +107,9 @@ fn a_real_model_answers_and_stops() {
     let Some(folder) = fixtures() else { return };
     for (format, file) in both_formats(&folder.join("smollm2")) {
         let mut context = load(&file, &options().quantize(DType::Q8_0).context_len(128)).context().unwrap();
-        let mut reply = context.reply(&[Message::user("What is the capital of France?")], Sampler::greedy()).unwrap();
+        // Without the second sentence, whether this small model stops or rambles turns on rounding.
+        let question = Message::user("What is the capital of France? Answer in one word.");
+        let mut reply = context.reply(&[question], Sampler::greedy()).unwrap();
         let text = reply.by_ref().collect::<Result<String>>().unwrap();
         assert!(text.contains("Paris") && !text.contains("<|") && !reply.filled_context(), "{format}: {text}");
     }
