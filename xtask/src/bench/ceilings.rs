@@ -44,7 +44,14 @@ fn read<const STREAMS: usize>(words: &[u64]) -> usize {
     let (len, mut sum) = (words.len() / STREAMS, 0);
     for line in 0..len / 8 {
         for stream in 0..STREAMS {
-            sum ^= words[stream * len + 8 * line];
+            let word = &words[stream * len + 8 * line];
+            #[cfg(target_arch = "x86_64")]
+            // SAFETY: a prefetch never faults, and every x86-64 CPU has it.
+            unsafe {
+                use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+                _mm_prefetch::<_MM_HINT_T0>(std::ptr::from_ref(word).wrapping_add(64).cast());
+            }
+            sum ^= word;
         }
     }
     black_box(sum);
