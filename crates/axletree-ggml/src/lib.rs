@@ -1,13 +1,18 @@
-//! Axletree's side of ggml's backend ABI.
+//! Axletree's side of ggml's backend ABI, in both directions.
 //!
-//! [`export_registry!`] turns a `cdylib` into a plugin that unmodified llama.cpp can load. Neither ggml's headers nor
-//! its libraries are needed to build: the host's layout is measured when the plugin is loaded.
+//! On Unix, `StockLibrary` makes one of ggml's own backend libraries, or a server behind its RPC backend, an Axletree
+//! backend. The other direction, an Axletree backend inside llama.cpp, is offered by the `axletree-plugin` crate.
+//! Neither ggml's headers nor its libraries are needed to build: their layout is measured when they are loaded.
 
-#![cfg(all(unix, any(target_arch = "x86_64", target_arch = "aarch64")))]
+#![cfg(all(any(unix, windows), any(target_arch = "x86_64", target_arch = "aarch64")))]
 
 mod abi;
 mod export;
+#[cfg(unix)]
+mod import;
 mod ops;
 
 #[doc(hidden)]
 pub use export::initialize;
+#[cfg(unix)]
+pub use import::{StockBackend, StockLibrary, on_fatal_error};

@@ -55,6 +55,18 @@ impl<'a> Graph<'a> {
         Some(self.identifier).filter(|&identifier| identifier != 0)
     }
 
+    /// Gives a graph the number by which backends know it again, if this ggml has such numbers.
+    ///
+    /// # Safety
+    /// `pointer` is one of `host`'s graphs, which nothing else uses.
+    #[cfg(unix)]
+    pub(crate) unsafe fn identify(host: &Host, pointer: Word, identifier: u64) {
+        if host.geometry.graph_has_identifier {
+            // SAFETY: the caller vouches for the graph, and the host's header has been measured.
+            unsafe { pointer.cast::<Header>().add(1).cast::<u64>().cast_mut().write(identifier) }
+        }
+    }
+
     pub(crate) fn nodes(&self) -> &'a [&'a Tensor] {
         // SAFETY: the graph stays as it is.
         unsafe { &*self.header.node_list() }

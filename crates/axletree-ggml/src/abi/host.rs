@@ -64,6 +64,11 @@ impl Host {
         &self.version
     }
 
+    #[cfg(unix)]
+    pub(crate) fn api_version(&self) -> c_int {
+        self.geometry.api_version
+    }
+
     pub(crate) fn is_same_as(&self, other: &Host) -> bool {
         std::ptr::fn_addr_eq(self.new_buffer, other.new_buffer)
     }
@@ -153,7 +158,7 @@ impl Host {
 
 /// # Safety
 /// `pointer` is null, or a C string that lives for `'a`.
-unsafe fn text<'a>(pointer: *const c_char) -> &'a str {
+pub(crate) unsafe fn text<'a>(pointer: *const c_char) -> &'a str {
     // SAFETY: the caller vouches for it.
     (!pointer.is_null()).then(|| unsafe { CStr::from_ptr(pointer) }).and_then(|text| text.to_str().ok()).unwrap_or("?")
 }

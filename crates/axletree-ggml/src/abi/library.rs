@@ -1,32 +1,72 @@
 //! Finds ggml's functions by name.
 
-use std::ffi::{CStr, OsStr, c_void};
-use std::mem::MaybeUninit;
-use std::os::unix::ffi::OsStrExt;
+use std::ffi::c_void;
+#[cfg(unix)]
+use std::path::{Path, PathBuf};
 
 use axletree_core::{Error, ErrorKind, Result};
-use libloading::os::unix;
+#[cfg(unix)]
+use libloading::os::unix as system;
+#[cfg(windows)]
+use libloading::os::windows as system;
 
 /// A loaded library, with those that it depends on.
-pub(crate) struct Library(unix::Library);
+pub(crate) struct Library(system::Library);
 
+#[cfg(unix)]
 impl Library {
     /// The library that holds this code, or else the program itself.
     ///
     /// A host that was opened privately, as by Python's ctypes, is visible only through its own handle.
     pub(crate) fn containing(code: *const c_void) -> Library {
-        let mut info = MaybeUninit::<libc::Dl_info>::zeroed();
-        // SAFETY: `dladdr` takes any address and names a loaded file, and reopening that runs no code.
-        let reopened = unsafe {
-            libc::dladdr(code, info.as_mut_ptr());
-            let path = info.assume_init().dli_fname;
-            (!path.is_null()).then(|| CStr::from_ptr(path)).and_then(|path| {
-                unix::Library::open(Some(OsStr::from_bytes(path.to_bytes())), libc::RTLD_LAZY | libc::RTLD_NOLOAD).ok()
-            })
-        };
-        Library(reopened.unwrap_or_else(unix::Library::this))
+        // SAFETY: reopening a loaded file runs no code.
+        let reopen = |path| unsafe { system::Library::open(Some(path), libc::RTLD_LAZY | libc::RTLD_NOLOAD) }.ok();
+        Library(file_holding(code).and_then(reopen).unwrap_or_else(system::Library::this))
     }
 
+    /// Loads a file that is never unloaded, since ggml leaves threads and a terminate handler behind.
+    ///
+    /// # Safety
+    /// Loading runs the file's code.
+    pub(crate) unsafe fn open_for_good(path: &Path) -> Result<Library> {
+        // SAFETY: the caller vouches for the file.
+        unsafe { system::Library::open(Some(path), libc::RTLD_NOW | libc::RTLD_LOCAL | libc::RTLD_NODELETE) }
+            .map(Library)
+            .map_err(|error| Error::new(ErrorKind::Io, error))
+    }
+
+    /// The file that provides a function: this library's, or that of one that it depends on.
+    pub(crate) fn file_of(&self, name: &str) -> Option<PathBuf> {
+        // SAFETY: only its address is used.
+        file_holding(unsafe { self.function(name) }.ok()?)
+    }
+}
+
+#[cfg(unix)]
+fn file_holding(code: *const c_void) -> Option<PathBuf> {
+    use std::ffi::{CStr, OsStr};
+    use std::os::unix::ffi::OsStrExt;
+
+    let mut info = std::mem::MaybeUninit::<libc::Dl_info>::zeroed();
+    // SAFETY: `dladdr` takes any address, and names a loaded file.
+    unsafe {
+        libc::dladdr(code, info.as_mut_ptr());
+        let path = info.assume_init().dli_fname;
+        (!path.is_null()).then(|| OsStr::from_bytes(CStr::from_ptr(path).to_bytes()).into())
+    }
+}
+
+#[cfg(windows)]
+impl Library {
+    /// ggml's base library, or else the program itself. Windows does not look for a name in a library's dependencies.
+    pub(crate) fn containing(_code: *const c_void) -> Library {
+        let mut names = ["ggml-base.dll", "libggml-base.dll"].into_iter();
+        let base = names.find_map(|name| system::Library::open_already_loaded(name).ok());
+        Library(base.unwrap_or_else(|| system::Library::this().expect("a program has a handle to itself")))
+    }
+}
+
+impl Library {
     /// # Safety
     /// `F` is the function's type, and is not called after the library is dropped.
     pub(crate) unsafe fn function<F: Copy>(&self, name: &str) -> Result<F> {

@@ -3,13 +3,13 @@
 //! ggml's accessors each read or call one field. Given a decoy whose words are numbered, they tell which.
 
 use std::cell::Cell;
-use std::ffi::{c_int, c_void};
+use std::ffi::c_int;
 use std::ptr::null;
 
 use axletree_core::{Error, ErrorKind, Result};
 
 use super::graph::Header;
-use super::{Library, Word};
+use super::{ContextParameters, Library, Word};
 
 /// The sizes, in slots, of the host's tables that vary, and what else differs between versions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -116,19 +116,13 @@ unsafe fn registered_api_version(library: &Library) -> Option<c_int> {
 /// # Safety
 /// The library is ggml.
 unsafe fn graph_header_size(library: &Library) -> Result<usize> {
-    #[repr(C)]
-    struct ContextParameters {
-        size: usize,
-        memory: *mut c_void,
-        without_data: bool,
-    }
     // SAFETY: these are ggml's declarations, and the context has room for a graph of one node.
     unsafe {
         let init = library.function::<unsafe extern "C" fn(ContextParameters) -> Word>("ggml_init")?;
         let new =
             library.function::<unsafe extern "C" fn(Word, usize, bool) -> *const Header>("ggml_new_graph_custom")?;
         let free = library.function::<unsafe extern "C" fn(Word)>("ggml_free")?;
-        let context = init(ContextParameters { size: 1 << 16, memory: std::ptr::null_mut(), without_data: true });
+        let context = init(ContextParameters::without_data(1 << 16));
         let graph = new(context, 1, false);
         let size = (*graph).nodes.addr().wrapping_sub(graph.addr());
         free(context);

@@ -10,6 +10,8 @@ mod tensor;
 use std::ffi::{c_char, c_int, c_void};
 
 pub(crate) use graph::Graph;
+#[cfg(unix)]
+pub(crate) use host::text;
 pub(crate) use host::{Host, Level};
 pub(crate) use library::Library;
 pub(crate) use tables::{BackendTable, BufferTable, BufferTypeTable, DeviceTable, RegistryTable, Words};
@@ -30,6 +32,8 @@ pub(crate) enum Status {
 
 /// `enum ggml_backend_dev_type`
 pub(crate) mod device_type {
+    #[cfg(unix)]
+    pub(crate) const CPU: i32 = 0;
     pub(crate) const GPU: i32 = 1;
     pub(crate) const INTEGRATED_GPU: i32 = 2;
 }
@@ -49,6 +53,21 @@ pub(crate) struct DeviceProperties {
     pub(crate) events: bool,
     /// Padding before 0.20.
     pub(crate) mmap: bool,
+}
+
+/// `struct ggml_init_params`
+#[repr(C)]
+pub(crate) struct ContextParameters {
+    size: usize,
+    memory: *mut c_void,
+    without_data: bool,
+}
+
+impl ContextParameters {
+    /// A context of `size` bytes, which holds tensors' descriptions but not their values.
+    pub(crate) fn without_data(size: usize) -> ContextParameters {
+        ContextParameters { size, memory: std::ptr::null_mut(), without_data: true }
+    }
 }
 
 /// `struct ggml_backend_feature`

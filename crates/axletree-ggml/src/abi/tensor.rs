@@ -55,6 +55,12 @@ impl Tensor {
         unsafe { self.view_source.as_ref() }.unwrap_or(self)
     }
 
+    /// Makes it a view of `root` that `ggml_backend_view_init` has yet to place.
+    #[cfg(unix)]
+    pub(crate) fn move_into(&mut self, root: *const Tensor, offset: usize) {
+        (self.view_source, self.view_offset, self.buffer, self.data) = (root, offset, std::ptr::null(), 0);
+    }
+
     pub(crate) fn is_view(&self) -> bool {
         !self.view_source.is_null()
     }
