@@ -37,7 +37,7 @@ impl Suite {
         self.cases().map(|case| case.name).collect()
     }
 
-    /// Runs the cases.
+    /// Runs the cases. If the device cannot open a stream, that case fails and is the last.
     pub fn run(&self, device: &Device) -> Report {
         self.run_with(device, |_| {})
     }
@@ -77,8 +77,10 @@ fn run_cases(
     // Cases share a stream, as a model's graphs do, until one fails and may have left it in any state.
     let mut shared = None;
     for Case { name, check } in cases {
+        let mut has_opened = false;
         let verdict = catch_unwind(AssertUnwindSafe(|| {
             let stream = shared.take().map_or_else(|| device.stream(), Ok)?;
+            has_opened = true;
             let bench = Bench { device: device.clone(), stream, options: options.clone() };
             let verdict = check(&bench);
             shared = (!matches!(verdict, Err(Stop::Failed(_)))).then_some(bench.stream);
@@ -96,6 +98,10 @@ fn run_cases(
         let result = CaseResult { name, outcome };
         progress(&result);
         report.cases.push(result);
+        // Opening may run a self-test, which would fail again for each of thousands of cases.
+        if !has_opened {
+            break;
+        }
     }
     report
 }

@@ -1,6 +1,6 @@
 //! The suite passes correct devices.
 
-use axletree_conformance::{Outcome, Report, Simulator, SimulatorOptions, Suite, reference, self_test};
+use axletree_conformance::{Fault, Outcome, Report, Simulator, SimulatorOptions, Suite, reference, self_test};
 use axletree_core::{Cancel, Op, RunOptions, Split, Support};
 
 fn assert_passes_all_but(report: &Report, declined: &[&str]) {
@@ -72,4 +72,12 @@ fn cancelling_ends_the_suite() {
     let report = suite.run_with(&reference(), |_| cancel.cancel());
     assert_eq!((report.cases().len(), report.passed()), (1, 1));
     assert!(suite.names().len() > 1);
+}
+
+#[test]
+fn a_device_that_does_not_open_fails_once() {
+    let simulator = simulator("Sim");
+    simulator.fail(Fault::Open, 0);
+    let report = Suite::new().run(simulator.device());
+    assert_eq!((report.cases().len(), report.failed()), (1, 1), "{report}");
 }

@@ -39,7 +39,8 @@ fn flawed(flaw: Flaw) -> Device {
     Device::new("Flawed", Arc::new(Flawed(flaw, reference()))).unwrap()
 }
 
-impl backend::Device for Flawed {
+// SAFETY: it reaches memory only through the reference's checked handles.
+unsafe impl backend::Device for Flawed {
     fn info(&self) -> DeviceInfo {
         DeviceInfo::new("Flawed", DeviceKind::Gpu)
     }
@@ -57,7 +58,8 @@ impl backend::Device for Flawed {
     }
 }
 
-impl backend::BufferType for Flawed {
+// SAFETY: as above.
+unsafe impl backend::BufferType for Flawed {
     fn info(&self) -> BufferTypeInfo {
         BufferTypeInfo::new("Flawed")
     }

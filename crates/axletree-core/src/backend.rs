@@ -32,7 +32,11 @@ pub trait Backend: Any + Send + Sync {
 }
 
 /// Something that computes.
-pub trait Device: Any + Send + Sync {
+///
+/// # Safety
+/// The core runs on its streams any node that it [supports](Device::supports), in its own buffer types and in those
+/// that it [can use](Device::can_use). They must then touch only the node's operands, and only until the next fence.
+pub unsafe trait Device: Any + Send + Sync {
     /// What it is. Asked once.
     fn info(&self) -> DeviceInfo;
 
@@ -67,7 +71,10 @@ pub trait Device: Any + Send + Sync {
 }
 
 /// A kind of memory.
-pub trait BufferType: Any + Send + Sync {
+///
+/// # Safety
+/// Each buffer has the size that was asked for, and keeps weights within their [padded size](BufferType::padded_size).
+pub unsafe trait BufferType: Any + Send + Sync {
     /// What it is. Asked once.
     fn info(&self) -> BufferTypeInfo;
 

@@ -75,6 +75,12 @@ impl fmt::Display for Error {
 
 impl std::error::Error for Error {}
 
+impl From<axletree_quant::Error> for Error {
+    fn from(error: axletree_quant::Error) -> Error {
+        Error::new(ErrorKind::InvalidInput, error)
+    }
+}
+
 macro_rules! invalid {
     ($($message:tt)*) => { $crate::Error::new($crate::ErrorKind::InvalidInput, format_args!($($message)*)) };
 }

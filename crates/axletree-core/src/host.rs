@@ -107,7 +107,8 @@ unsafe impl backend::Buffer for HostMemory {
 /// The buffer type behind [`BufferType::host`](crate::BufferType::host).
 pub(crate) struct HostBufferType;
 
-impl backend::BufferType for HostBufferType {
+// SAFETY: the memory has the size asked for, and nothing is repacked.
+unsafe impl backend::BufferType for HostBufferType {
     fn info(&self) -> crate::BufferTypeInfo {
         crate::BufferTypeInfo::new("Host").host(true)
     }

@@ -90,10 +90,10 @@ impl BufferTypeInfo {
         BufferTypeInfo { name: name.into(), alignment: 64, max_size: usize::MAX, is_host: false }
     }
 
-    /// Sets the alignment, rounded up to a power of two of at least 8.
+    /// Sets the alignment, rounded up to a power of two from 8 to 2³⁰.
     #[must_use]
     pub fn alignment(self, bytes: usize) -> BufferTypeInfo {
-        BufferTypeInfo { alignment: bytes.max(8).next_power_of_two(), ..self }
+        BufferTypeInfo { alignment: bytes.clamp(8, 1 << 30).next_power_of_two(), ..self }
     }
 
     /// Sets the largest buffer.

@@ -12,6 +12,16 @@ pub type Shape = [usize; 4];
 /// A type, a shape, byte strides and a byte offset. Views are layouts over the same bytes.
 ///
 /// Every layout is valid: its size does not overflow, rows are whole blocks, and plain numbers are aligned.
+///
+/// ```
+/// use axletree_core::{DType, Layout};
+///
+/// let matrix = Layout::new(DType::F32, &[4, 3])?;
+/// let column = matrix.slice(0, 1..2)?;
+/// assert_eq!((column.shape(), column.offset()), ([1, 3, 1, 1], 4));
+/// assert!(!column.is_contiguous());
+/// # Ok::<(), axletree_core::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Layout {
     dtype: DType,

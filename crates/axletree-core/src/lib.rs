@@ -7,6 +7,7 @@
 pub mod backend;
 mod buffer;
 mod device;
+mod element;
 mod error;
 mod graph;
 mod host;
@@ -29,6 +30,7 @@ mod typing;
 pub use axletree_quant::DType;
 pub use buffer::{Buffer, BufferType};
 pub use device::Device;
+pub use element::Element;
 pub use error::{Error, ErrorKind, Result};
 pub use graph::{Dim, Graph, Value};
 pub use host::HostMemory;
@@ -43,4 +45,4 @@ pub use schedule::{Event, Fallback, MemoryUse, Plan, PlanOptions, Route, Session
 pub use split::Split;
 pub use stream::{Executable, Fence, Stream, Transfer};
 pub use tensor::Tensor;
-pub use trace::{Summary, SummaryRow, write_trace};
+pub use trace::{Summary, write_trace};

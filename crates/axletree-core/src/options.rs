@@ -9,6 +9,15 @@ use std::time::Instant;
 use crate::order::lock;
 
 /// Stops runs from any thread. Clones share one state.
+///
+/// ```
+/// use axletree_core::{Cancel, RunOptions};
+///
+/// let cancel = Cancel::new();
+/// let options = RunOptions::new().cancel(cancel.clone());
+/// std::thread::spawn(move || cancel.cancel()).join().unwrap();
+/// assert!(options.is_cancelled());
+/// ```
 #[derive(Clone, Default)]
 pub struct Cancel {
     flag: Arc<AtomicBool>,
@@ -49,7 +58,7 @@ impl fmt::Debug for Cancel {
     }
 }
 
-pub(crate) type Timing = (Range<usize>, Range<Instant>);
+type Timing = (Range<usize>, Range<Instant>);
 
 /// The settings of one run. Cloning allocates nothing.
 #[derive(Clone, Debug, Default)]
@@ -99,11 +108,15 @@ impl RunOptions {
         }
     }
 
-    pub(crate) fn timed(&self) -> RunOptions {
+    /// For Axletree's own bridges, and no part of the stable interface.
+    #[doc(hidden)]
+    pub fn timed(&self) -> RunOptions {
         RunOptions { timings: Some(Arc::default()), ..self.clone() }
     }
 
-    pub(crate) fn take_timings(&self) -> Vec<Timing> {
+    /// As for `timed`.
+    #[doc(hidden)]
+    pub fn take_timings(&self) -> Vec<Timing> {
         self.timings.as_ref().map(|timings| std::mem::take(&mut *lock(timings))).unwrap_or_default()
     }
 }

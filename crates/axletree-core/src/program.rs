@@ -14,6 +14,8 @@ use crate::{Buffer, Node, Op, Operand, Result, Tensor};
 /// overlaps an input of its node only if the op works value by value or row by row and the two layouts
 /// [coincide](crate::Layout::coincides_with). A later node may reuse any memory, so a backend that fuses or reorders
 /// nodes must ask [`Program::overlap`].
+///
+/// Its methods panic if given a node, input or operand that it does not have.
 #[derive(Clone, Debug)]
 pub struct Program(Arc<Inner>);
 

@@ -19,6 +19,17 @@ pub struct Skipped {
 }
 
 /// A set of backends. Each is asked for its devices once, when they are first needed.
+///
+/// ```
+/// # use axletree_conformance::{Simulator, SimulatorOptions};
+/// # let backend = Simulator::backend("Sim", &[Simulator::new("Sim0", SimulatorOptions::default())]);
+/// let registry = axletree_core::Registry::new().with(backend);
+/// assert_eq!(registry.best()?, registry.device("sim0")?);
+/// for skipped in registry.skipped() {
+///     eprintln!("{}: {}", skipped.name, skipped.reason);
+/// }
+/// # Ok::<(), axletree_core::Error>(())
+/// ```
 #[derive(Default)]
 pub struct Registry {
     backends: Vec<Entry>,

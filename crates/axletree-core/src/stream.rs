@@ -13,6 +13,22 @@ use crate::{Buffer, BufferType, Device, Error, ErrorKind, Layout, Program, Resul
 ///
 /// A failure is reported once: by the call that started the work, or else by the first [`Fence::wait`] or
 /// [`Stream::synchronize`] behind it. Dropping a stream waits for its work.
+///
+/// ```
+/// use axletree_core::{DType, Layout, Node, Op, Operand, Program, RunOptions, Unary};
+///
+/// # let device = axletree_conformance::reference();
+/// let x = device.buffer_type().tensor(Layout::new(DType::F32, &[2])?)?;
+/// x.write(&[-1.0, 2.0])?;
+/// let operand = Operand { buffer: 0, layout: *x.layout() };
+/// let in_place = Node::new(Op::Unary(Unary::Relu), vec![operand], operand)?;
+///
+/// let stream = device.stream()?;
+/// let executable = stream.compile(&Program::new(vec![x.buffer().clone()], vec![in_place])?)?;
+/// stream.run(&executable, &RunOptions::new())?.wait()?;
+/// assert_eq!(x.to_vec::<f32>()?, [0.0, 2.0]);
+/// # Ok::<(), axletree_core::Error>(())
+/// ```
 pub struct Stream {
     device: Device,
     timeline: Arc<Timeline>,

@@ -2,11 +2,9 @@
 
 use std::ops::Range;
 
-use bytemuck::{NoUninit, Pod};
-
 use crate::error::ensure;
 use crate::order::{self, Access};
-use crate::{Buffer, Layout, Result};
+use crate::{Buffer, Element, Error, ErrorKind, Layout, Result, element};
 
 /// Staged copies move about this much at a time.
 const STAGING_BYTES: usize = 1 << 20;
@@ -15,6 +13,16 @@ const STAGING_BYTES: usize = 1 << 20;
 ///
 /// Reads and writes block until conflicting work has ended. Their offsets are bytes from the tensor's first value,
 /// in its ordinary format, whatever the backend stores.
+///
+/// ```
+/// use axletree_core::{BufferType, DType, Layout};
+///
+/// let tensor = BufferType::host().tensor(Layout::new(DType::F32, &[3])?)?;
+/// tensor.write_at(4, &[1.5, 2.5])?;
+/// assert_eq!(tensor.to_vec::<f32>()?, [0.0, 1.5, 2.5]);
+/// assert!(tensor.write(&[1, 2, 3]).is_err(), "these are not F32 values");
+/// # Ok::<(), axletree_core::Error>(())
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Tensor {
     buffer: Buffer,
@@ -38,13 +46,14 @@ impl Tensor {
     }
 
     /// Replaces all of it.
-    pub fn write<T: NoUninit>(&self, data: &[T]) -> Result<()> {
-        self.check_whole(size_of_val(data))?;
+    pub fn write<T: Element>(&self, data: &[T]) -> Result<()> {
+        self.check_whole::<T>(data.len())?;
         self.write_at(0, data)
     }
 
     /// Replaces a part of it.
-    pub fn write_at<T: NoUninit>(&self, offset: usize, data: &[T]) -> Result<()> {
+    pub fn write_at<T: Element>(&self, offset: usize, data: &[T]) -> Result<()> {
+        element::check::<T>(&self.layout)?;
         self.buffer.check_writable()?;
         let claim = Access::Write(self.claim(offset, size_of_val(data))?);
         // SAFETY: the range is checked, writable and claimed.
@@ -54,7 +63,8 @@ impl Tensor {
     }
 
     /// Reads a part of it, or all.
-    pub fn read_at<T: Pod>(&self, offset: usize, data: &mut [T]) -> Result<()> {
+    pub fn read_at<T: Element>(&self, offset: usize, data: &mut [T]) -> Result<()> {
+        element::check::<T>(&self.layout)?;
         let claim = Access::Read(self.claim(offset, size_of_val(data))?);
         // SAFETY: the range is checked and claimed.
         order::on_host([(&self.buffer, claim)], || unsafe {
@@ -63,9 +73,15 @@ impl Tensor {
     }
 
     /// Reads all of it.
-    pub fn to_vec<T: Pod>(&self) -> Result<Vec<T>> {
-        let mut data = vec![T::zeroed(); self.layout.size() / size_of::<T>().max(1)];
-        self.check_whole(size_of_val(data.as_slice()))?;
+    pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
+        let len = self.layout.size() / size_of::<T>();
+        self.check_whole::<T>(len)?;
+        let mut data = bytemuck::try_zeroed_vec(len).map_err(|()| {
+            Error::new(
+                ErrorKind::OutOfMemory,
+                format_args!("the host has no room for {}; read it in parts", self.layout),
+            )
+        })?;
         self.read_at(0, &mut data)?;
         Ok(data)
     }
@@ -129,7 +145,9 @@ impl Tensor {
         Some(std::ptr::slice_from_raw_parts_mut(memory.as_ptr().wrapping_add(self.layout.offset()), self.layout.size()))
     }
 
-    fn check_whole(&self, bytes: usize) -> Result<()> {
+    fn check_whole<T: Element>(&self, len: usize) -> Result<()> {
+        element::check::<T>(&self.layout)?;
+        let bytes = len * size_of::<T>();
         ensure!(self.layout.is_contiguous(), "{} is not contiguous; copy it in a graph first", self.layout);
         ensure!(bytes == self.layout.size(), "{} holds {} bytes, not {bytes}", self.layout, self.layout.size());
         Ok(())

@@ -46,40 +46,16 @@ fn write_json(events: &[Event], mut writer: impl Write) -> std::io::Result<()> {
     writer.flush()
 }
 
-/// Events totalled by device and name. It displays as a table.
+/// Events totalled by device and name. It displays as a table, longest first.
 #[derive(Clone, Debug)]
-pub struct Summary(Vec<SummaryRow>);
+pub struct Summary(Vec<((String, String), Total)>);
 
-/// The total of one op, or of the copies, on one device.
-#[derive(Clone, Debug, Default, PartialEq)]
-#[non_exhaustive]
-pub struct SummaryRow {
-    /// The device's name.
-    pub device: String,
-    /// The events' [name](Event::name).
-    pub name: String,
-    /// How many events there were.
-    pub count: u64,
-    /// The time that they took.
-    pub time: Duration,
-    /// That time as a fraction of all rows'.
-    pub share: f64,
-    /// The bytes that they had to move.
-    pub bytes: u64,
-    /// The arithmetic that they had to do.
-    pub operations: u64,
-}
-
-impl SummaryRow {
-    /// GB/s; 0 if no time passed.
-    pub fn gigabytes_per_second(&self) -> f64 {
-        per_nanosecond(self.bytes as f64, self.time)
-    }
-
-    /// GOP/s; 0 if no time passed.
-    pub fn gigaops_per_second(&self) -> f64 {
-        per_nanosecond(self.operations as f64, self.time)
-    }
+#[derive(Clone, Debug, Default)]
+struct Total {
+    count: u64,
+    time: Duration,
+    bytes: f64,
+    operations: f64,
 }
 
 fn per_nanosecond(amount: f64, time: Duration) -> f64 {
@@ -89,44 +65,35 @@ fn per_nanosecond(amount: f64, time: Duration) -> f64 {
 impl Summary {
     /// Totals these events.
     pub fn new(events: &[Event]) -> Summary {
-        let mut totals = BTreeMap::new();
+        let mut totals = BTreeMap::<_, Total>::new();
         for event in events {
-            let row = totals.entry((&event.device, &event.name)).or_insert_with(|| SummaryRow {
-                device: event.device.clone(),
-                name: event.name.clone(),
-                ..SummaryRow::default()
-            });
-            row.count += 1;
-            row.time += event.time.end - event.time.start;
-            row.bytes = row.bytes.saturating_add(event.bytes);
-            row.operations = row.operations.saturating_add(event.operations);
+            let total = totals.entry((&event.device, &event.name)).or_default();
+            total.count += 1;
+            total.time += event.time.end - event.time.start;
+            total.bytes += event.bytes as f64;
+            total.operations += event.operations as f64;
         }
-        let mut rows: Vec<SummaryRow> = totals.into_values().collect();
-        let total = rows.iter().map(|row| row.time).sum();
-        rows.iter_mut().for_each(|row| row.share = per_nanosecond(row.time.as_nanos() as f64, total));
-        rows.sort_by_key(|row| std::cmp::Reverse(row.time));
+        let mut rows: Vec<_> =
+            totals.into_iter().map(|((device, name), total)| ((device.clone(), name.clone()), total)).collect();
+        rows.sort_by_key(|(_, total)| std::cmp::Reverse(total.time));
         Summary(rows)
-    }
-
-    /// The rows, longest first.
-    pub fn rows(&self) -> &[SummaryRow] {
-        &self.0
     }
 }
 
 impl fmt::Display for Summary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let device_width = self.0.iter().map(|row| row.device.len()).fold("device".len(), usize::max);
-        let name_width = self.0.iter().map(|row| row.name.len()).fold("op".len(), usize::max);
+        let device_width = self.0.iter().map(|((device, _), _)| device.len()).fold("device".len(), usize::max);
+        let name_width = self.0.iter().map(|((_, name), _)| name.len()).fold("op".len(), usize::max);
+        let whole = self.0.iter().map(|(_, total)| total.time).sum();
         write!(f, "{:device_width$}  {:name_width$}    calls         ms   share     GB/s     GOP/s", "device", "op")?;
-        self.0.iter().try_for_each(|row @ SummaryRow { device, name, count, .. }| {
+        self.0.iter().try_for_each(|((device, name), Total { count, time, bytes, operations })| {
             write!(
                 f,
                 "\n{device:device_width$}  {name:name_width$} {count:8} {:10.2} {:6.1}% {:8.1} {:9.1}",
-                row.time.as_secs_f64() * 1e3,
-                row.share * 100.0,
-                row.gigabytes_per_second(),
-                row.gigaops_per_second(),
+                time.as_secs_f64() * 1e3,
+                per_nanosecond(time.as_nanos() as f64, whole) * 100.0,
+                per_nanosecond(*bytes, *time),
+                per_nanosecond(*operations, *time),
             )
         })
     }

@@ -6,7 +6,8 @@ use crate::kernels::Kernels;
 
 pub(crate) struct CpuMemory(pub(crate) &'static Kernels);
 
-impl backend::BufferType for CpuMemory {
+// SAFETY: the memory has the size asked for, and weights stay within their packing's size.
+unsafe impl backend::BufferType for CpuMemory {
     fn info(&self) -> BufferTypeInfo {
         BufferTypeInfo::new("CPU").host(true)
     }

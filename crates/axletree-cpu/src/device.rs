@@ -88,7 +88,8 @@ fn memory() -> (u64, u64) {
         .map_or((total, free), |limits| (limits.total_memory, free.min(limits.total_memory.saturating_sub(limits.rss))))
 }
 
-impl backend::Device for Cpu {
+// SAFETY: kernels stay within the operands of the nodes that `ops` accepts, all in host memory.
+unsafe impl backend::Device for Cpu {
     fn info(&self) -> DeviceInfo {
         let system = System::new_with_specifics(RefreshKind::nothing().with_cpu(sysinfo::CpuRefreshKind::nothing()));
         let mut info = DeviceInfo::new("CPU", DeviceKind::Cpu);

@@ -15,8 +15,7 @@ pub fn can_encode(dtype: DType) -> bool {
 ///
 /// A block holding an infinity or NaN, or too large for its F16 scale, decodes to values that are not finite.
 pub fn encode(dtype: DType, values: &[f32], bytes: &mut [u8]) -> Result<(), Error> {
-    let encoder =
-        encoder(dtype).ok_or(if dtype.is_integer() { Error::NotReal(dtype) } else { Error::NoEncoder(dtype) })?;
+    let encoder = encoder(dtype).ok_or(Error::unsupported(dtype))?;
     check_lengths(dtype, values.len(), bytes.len())?;
     encoder(values, bytes);
     Ok(())

@@ -20,7 +20,7 @@ pub fn fill_random(dtype: DType, seed: u64, magnitude: f32, bytes: &mut [u8]) ->
         }
         return Ok(());
     }
-    let (scale, reach) = scale_of(dtype).ok_or(Error::NotReal(dtype))?;
+    let (scale, reach) = scale_of(dtype).ok_or(Error::unsupported(dtype))?;
     for block in bytes.chunks_exact_mut(dtype.block_bytes()) {
         rng.fill(block);
         let noise = rng.u32(..);

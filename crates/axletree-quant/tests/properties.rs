@@ -1,6 +1,6 @@
 //! What holds for every type, without an outside oracle.
 
-use axletree_quant::{DType, Error, can_decode, can_encode, decode, encode, fill_random};
+use axletree_quant::{DType, can_decode, can_encode, decode, encode, fill_random};
 
 const LEN: usize = 16 * 1024;
 
@@ -79,12 +79,16 @@ fn one_and_two_bit_codes_run_from_the_low_bits_up() {
 
 #[test]
 fn bad_requests_are_refused() {
-    let error = decode(DType::Q4_0, &[0; 18], &mut [0.0; 31]).unwrap_err();
-    assert!(error.to_string().contains("32 values in 18 bytes"), "{error}");
-    assert!(matches!(encode(DType::Q8_0, &[0.0; 32], &mut [0; 68]), Err(Error::Length { .. })));
-    assert!(matches!(fill_random(DType::Q8_0, 0, 1.0, &mut [0; 35]), Err(Error::Length { .. })));
-    assert_eq!(encode(DType::Q4_K, &[0.0; 256], &mut [0; 144]), Err(Error::NoEncoder(DType::Q4_K)));
-    assert_eq!(decode(DType::I32, &[0; 4], &mut [0.0]), Err(Error::NotReal(DType::I32)));
-    assert_eq!(fill_random(DType::I64, 0, 1.0, &mut [0; 8]), Err(Error::NotReal(DType::I64)));
-    assert_eq!(decode(DType::Q6_K, &[], &mut []), Ok(()));
+    for (result, cause) in [
+        (decode(DType::Q4_0, &[0; 18], &mut [0.0; 31]), "32 values in 18 bytes"),
+        (encode(DType::Q8_0, &[0.0; 32], &mut [0; 68]), "32 values and 68 bytes"),
+        (fill_random(DType::Q8_0, 0, 1.0, &mut [0; 35]), "and 35 bytes"),
+        (encode(DType::Q4_K, &[0.0; 256], &mut [0; 144]), "Q4_K can be decoded but not encoded"),
+        (decode(DType::I32, &[0; 4], &mut [0.0]), "I32 holds whole numbers"),
+        (fill_random(DType::I64, 0, 1.0, &mut [0; 8]), "I64 holds whole numbers"),
+    ] {
+        let error = result.unwrap_err().to_string();
+        assert!(error.contains(cause), "{error}");
+    }
+    decode(DType::Q6_K, &[], &mut []).unwrap();
 }

@@ -10,7 +10,9 @@ use axletree_core::{
 };
 use axletree_core::{Program, Result, RunOptions, Support};
 
-/// The backend: `Registry::new().with(Minimal)`.
+axletree_plugin::export_backend!(Minimal);
+
+/// The backend. A program that links it needs no plugin: `Registry::new().with(Minimal)`.
 #[derive(Debug)]
 pub struct Minimal;
 
@@ -26,7 +28,8 @@ impl Backend for Minimal {
 
 struct Chip;
 
-impl Device for Chip {
+// SAFETY: its stream reaches memory only through checked slices.
+unsafe impl Device for Chip {
     fn info(&self) -> DeviceInfo {
         DeviceInfo::new("Minimal0", DeviceKind::Accelerator)
     }
@@ -46,7 +49,8 @@ impl Device for Chip {
 
 struct ChipMemory;
 
-impl BufferType for ChipMemory {
+// SAFETY: each buffer has the size asked for, and nothing is repacked.
+unsafe impl BufferType for ChipMemory {
     fn info(&self) -> BufferTypeInfo {
         BufferTypeInfo::new("Minimal0")
     }

@@ -18,7 +18,8 @@ pub fn reference() -> Device {
 
 struct Reference;
 
-impl backend::Device for Reference {
+// SAFETY: it computes through slices of exactly its operands, in host memory.
+unsafe impl backend::Device for Reference {
     fn info(&self) -> DeviceInfo {
         let mut info = DeviceInfo::new("Reference", DeviceKind::Cpu);
         info.description = "plain interpreter".into();
@@ -42,7 +43,8 @@ impl backend::Device for Reference {
     }
 }
 
-impl backend::BufferType for Reference {
+// SAFETY: the memory has the size asked for, and nothing is repacked.
+unsafe impl backend::BufferType for Reference {
     fn info(&self) -> BufferTypeInfo {
         BufferTypeInfo::new("Reference").host(true)
     }

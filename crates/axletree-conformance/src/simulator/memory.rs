@@ -11,7 +11,8 @@ const PADDING: usize = 40;
 
 pub(super) struct DeviceMemory(pub(super) Arc<Hardware>);
 
-impl backend::BufferType for DeviceMemory {
+// SAFETY: its buffers are vectors of the size asked for, and every access is checked.
+unsafe impl backend::BufferType for DeviceMemory {
     fn info(&self) -> BufferTypeInfo {
         BufferTypeInfo::new(&self.0.name).alignment(self.0.options.alignment).max_size(self.0.options.max_buffer)
     }
@@ -112,7 +113,8 @@ unsafe impl backend::Buffer for Allocation {
 
 pub(super) struct PinnedMemory(pub(super) Arc<Hardware>);
 
-impl backend::BufferType for PinnedMemory {
+// SAFETY: the memory has the size asked for, and nothing is repacked.
+unsafe impl backend::BufferType for PinnedMemory {
     fn info(&self) -> BufferTypeInfo {
         BufferTypeInfo::new(format!("{} pinned", self.0.name)).host(true)
     }

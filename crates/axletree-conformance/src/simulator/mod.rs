@@ -13,6 +13,17 @@ pub use options::SimulatorOptions;
 ///
 /// The host cannot address its memory, its weights are repacked and padded, and it does no work until a fence is
 /// waited for. It computes with the reference interpreter. Clones control the same device.
+///
+/// ```
+/// use axletree_conformance::{Fault, Simulator, SimulatorOptions};
+///
+/// let gpu = Simulator::new("GPU0", SimulatorOptions::default().capacity(1 << 20));
+/// gpu.fail(Fault::Allocation, 0);
+/// assert!(gpu.device().buffer_type().allocate(256).is_err());
+/// let buffer = gpu.device().buffer_type().allocate(256)?;
+/// assert_eq!(gpu.used_bytes(), 256);
+/// # Ok::<(), axletree_core::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Simulator {
     hardware: Arc<Hardware>,
@@ -45,10 +56,9 @@ impl Fault {
         &[Fault::Allocation, Fault::Pinning, Fault::Open, Fault::Compile, Fault::Submit, Fault::Copy, Fault::Run];
 }
 
-/// One entry of a [`Simulator`]'s [log](Simulator::take_log). Streams are numbered as they are opened.
+/// One entry of a [`Simulator`]'s log, for the scheduler's own tests. Streams are numbered as they are opened.
+#[doc(hidden)]
 #[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-#[allow(missing_docs, reason = "the fields' names say it")]
 pub enum Activity {
     /// A run was queued.
     Run { stream: usize, nodes: usize },
@@ -105,6 +115,7 @@ impl Simulator {
     }
 
     /// What its streams did since the last call. Nothing is logged before the first.
+    #[doc(hidden)]
     pub fn take_log(&self) -> Vec<Activity> {
         self.hardware.state().log.replace(Vec::new()).unwrap_or_default()
     }
@@ -169,7 +180,8 @@ impl backend::Backend for Family {
 
 struct Simulated(Arc<Hardware>);
 
-impl backend::Device for Simulated {
+// SAFETY: it computes through checked slices of its own memory.
+unsafe impl backend::Device for Simulated {
     fn info(&self) -> DeviceInfo {
         let mut info = DeviceInfo::new(&self.0.name, self.0.options.kind);
         info.description = "simulated device".into();

@@ -1,9 +1,7 @@
 //! Where nodes run, what is copied, and what the plan says about it.
 
 use axletree_conformance::{Activity, Simulator, SimulatorOptions, reference};
-use axletree_core::{
-    DType, Device, ErrorKind, Graph, Layout, Node, Op, Plan, PlanOptions, RunOptions, Summary, Support,
-};
+use axletree_core::{DType, Device, ErrorKind, Graph, Layout, Node, Op, Plan, PlanOptions, RunOptions, Support};
 
 use crate::{Stack, TANH, WIDTH, random_tensor, simulator};
 
@@ -207,10 +205,10 @@ fn a_profile_covers_each_device_and_the_copies() {
     let mut session = stack.plan(&[gpu.device(), &cpu]).start().unwrap();
     session.set_profiling(true);
     stack.ports.assert_correct(&mut session, 3, 2);
-    let summary = Summary::new(&session.take_events());
-    let mut rows: Vec<_> =
-        summary.rows().iter().map(|row| format!("{} {} x{}", row.device, row.name, row.count)).collect();
+    let events = session.take_events();
+    let mut rows: Vec<_> = events.iter().map(|event| format!("{} {}", event.device, event.name)).collect();
     rows.sort();
+    let counts: Vec<_> = rows.chunk_by(String::eq).map(|same| format!("{} x{}", same[0], same.len())).collect();
     let wanted = [
         "GPU matmul Q8_0 x2",
         "GPU tanh F32 x2",
@@ -218,8 +216,7 @@ fn a_profile_covers_each_device_and_the_copies() {
         "Reference matmul Q8_0 x1",
         "Reference tanh F32 x1",
     ];
-    assert_eq!(rows, wanted);
-    let product =
-        summary.rows().iter().find(|row| row.device == "Reference" && row.name.starts_with("matmul")).unwrap();
+    assert_eq!(counts, wanted);
+    let product = events.iter().find(|event| event.device == "Reference" && event.name.starts_with("matmul")).unwrap();
     assert_eq!((product.operations, product.bytes), (2 * 64 * 64 * 2, 64 * 68 + 2 * 2 * 64 * 4));
 }

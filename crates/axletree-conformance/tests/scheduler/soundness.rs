@@ -122,6 +122,8 @@ fn misuse_is_an_error() {
     let executable = stream.compile(&increment(&tensor)).unwrap();
     let results = [
         tensor.write(&[0f32; LEN + 1]),
+        tensor.write(&[0i32; LEN]),
+        tensor.to_vec::<u16>().map(drop),
         tensor.write_at(usize::MAX, &[0u8]),
         tensor.read_at(4 * LEN, &mut [0u8]),
         tensor.fill(1, usize::MAX, 0),

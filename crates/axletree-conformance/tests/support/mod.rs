@@ -18,7 +18,8 @@ pub fn idle_device() -> Device {
     Device::new("Idle", Arc::new(Idle)).unwrap()
 }
 
-impl backend::Device for Idle {
+// SAFETY: it touches no memory.
+unsafe impl backend::Device for Idle {
     fn info(&self) -> DeviceInfo {
         DeviceInfo::new("Idle", DeviceKind::Gpu)
     }
@@ -36,7 +37,8 @@ impl backend::Device for Idle {
     }
 }
 
-impl backend::BufferType for Idle {
+// SAFETY: it touches no memory.
+unsafe impl backend::BufferType for Idle {
     fn info(&self) -> BufferTypeInfo {
         BufferTypeInfo::new("Idle")
     }

@@ -41,6 +41,18 @@ impl From<usize> for Dim {
 /// A computation, whose nodes take effect in the order that they were added.
 ///
 /// Shapes are innermost first: a matrix is `[columns, rows]`. See [`Op`] for each op's rules.
+///
+/// ```
+/// use axletree_core::{DType, Graph};
+///
+/// let mut graph = Graph::new();
+/// let matrix = graph.input("matrix", DType::F32, [64, 10])?;
+/// let vectors = graph.input("vectors", DType::F32, [64, 3])?;
+/// let product = graph.matmul(matrix, vectors)?;
+/// assert_eq!(graph.layout(product)?.shape(), [10, 3, 1, 1]);
+/// assert!(graph.add(product, vectors).is_err());
+/// # Ok::<(), axletree_core::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Graph {
     id: u64,

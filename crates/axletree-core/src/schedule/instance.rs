@@ -61,7 +61,6 @@ impl Resources {
     }
 }
 
-#[allow(clippy::large_enum_variant, reason = "there are few, and they are never moved")]
 /// Allocates a session's memory. Pinning only speeds copies up, so ordinary memory stands in when it fails.
 struct Allocator<'a> {
     devices: &'a [Device],

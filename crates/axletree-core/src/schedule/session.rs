@@ -1,16 +1,43 @@
 //! Runs a plan, again and again.
 
-use bytemuck::{NoUninit, Pod};
-
 use super::instance::{Instance, Resources};
 use super::{Event, Plan, profile};
 use crate::error::{ensure, invalid};
-use crate::{Dim, Result, RunOptions, Tensor, Value};
+use crate::{Dim, Element, Result, RunOptions, Tensor, Value};
 
 /// Enough for a decode step, a full batch and the odd sizes between.
 const CACHED_SIZES: usize = 16;
 
 /// A [`Plan`] with its memory and streams. At sizes that it has seen lately, a run allocates nothing.
+///
+/// ```
+/// use axletree_core::{DType, Graph, Op, Plan, RunOptions};
+///
+/// # let device = axletree_conformance::reference();
+/// let mut graph = Graph::new();
+/// let len = graph.variable("len", 100);
+/// let x = graph.input("x", DType::F32, [len])?;
+/// let sum = graph.apply(Op::SumRows, &[x])?;
+/// let sum = graph.output(sum)?;
+///
+/// let mut session = Plan::new(graph, &[device])?.start()?;
+/// session.resize(&[(len, 3)])?;
+/// session.write(x, &[1.0, 2.0, 3.0])?;
+/// session.run(&RunOptions::new())?;
+/// assert_eq!(session.to_vec::<f32>(sum)?, [6.0]);
+/// # Ok::<(), axletree_core::Error>(())
+/// ```
+///
+/// It can move to another thread, but two cannot run it at once:
+///
+/// ```compile_fail,E0499
+/// # fn race(mut session: axletree_core::Session, options: axletree_core::RunOptions) {
+/// std::thread::scope(|scope| {
+///     scope.spawn(|| session.run(&options));
+///     scope.spawn(|| session.run(&options));
+/// });
+/// # }
+/// ```
 pub struct Session {
     /// The latest is last.
     instances: Vec<Instance>,
@@ -48,7 +75,7 @@ impl Session {
     }
 
     /// Sets all of an input. It keeps its values until it is written again or resized.
-    pub fn write<T: NoUninit>(&mut self, input: Value, data: &[T]) -> Result<()> {
+    pub fn write<T: Element>(&mut self, input: Value, data: &[T]) -> Result<()> {
         self.prepare()?;
         let storage = self.plan.graph.storage(self.plan.graph.index(input)?);
         ensure!(matches!(storage.kind, crate::graph::StorageKind::Input), "only an input can be written");
@@ -72,12 +99,12 @@ impl Session {
     }
 
     /// Reads an [output](crate::Graph::output) of the last run, from its start.
-    pub fn read<T: Pod>(&self, output: Value, data: &mut [T]) -> Result<()> {
+    pub fn read<T: Element>(&self, output: Value, data: &mut [T]) -> Result<()> {
         self.result(output)?.read_at(0, data)
     }
 
     /// Reads all of an [output](crate::Graph::output) of the last run.
-    pub fn to_vec<T: Pod>(&self, output: Value) -> Result<Vec<T>> {
+    pub fn to_vec<T: Element>(&self, output: Value) -> Result<Vec<T>> {
         self.result(output)?.to_vec()
     }
 

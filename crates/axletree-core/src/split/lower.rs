@@ -52,7 +52,7 @@ fn look_up(table: &SplitTensor, ids: &Tensor, rows: &Tensor) -> Result<()> {
             return Err(Error::new(ErrorKind::BadIndex, format_args!("there is no row {id} among {count}")));
         };
         table.read((matrix * count + id) * packed.len(), &mut packed)?;
-        axletree_quant::decode(table.whole.dtype(), &packed, row).map_err(|error| invalid!("{error}"))?;
+        axletree_quant::decode(table.whole.dtype(), &packed, row)?;
     }
     rows.write(&values)
 }

@@ -13,7 +13,8 @@ use crate::{Buffer, BufferType, BufferTypeInfo, Layout, Result, Tensor, backend}
 
 pub(super) struct WholeMemory(pub(super) BufferType);
 
-impl backend::BufferType for WholeMemory {
+// SAFETY: its buffers and their padding are the main member's.
+unsafe impl backend::BufferType for WholeMemory {
     fn info(&self) -> BufferTypeInfo {
         self.0.info().clone().host(false)
     }
@@ -69,7 +70,8 @@ unsafe impl backend::Buffer for WholeBuffer {
 
 pub(super) struct SplitMemory(pub(super) Arc<Team>);
 
-impl backend::BufferType for SplitMemory {
+// SAFETY: its buffers reach memory only through the members' checked handles.
+unsafe impl backend::BufferType for SplitMemory {
     fn info(&self) -> BufferTypeInfo {
         BufferTypeInfo::new(format!("{} split", self.0.main().name()))
     }

@@ -21,6 +21,17 @@ const ROW_GROUP: usize = 32;
 ///
 /// List [`Split::device`] in a [`Plan`](crate::Plan) in place of the members. Its default memory, and every op
 /// other than a product with split weights, are the main member's.
+///
+/// ```
+/// use axletree_core::{DType, Layout, Split};
+///
+/// # let [large, small] = [(); 2].map(|()| axletree_conformance::reference());
+/// let split = Split::new(&[(large.clone(), 3.0), (small.clone(), 1.0)], &large)?;
+/// let weights = Layout::weights(DType::F32, &[64, 128])?;
+/// assert_eq!(split.weight_bytes(&weights)?, [(large, 96 * 256), (small, 32 * 256)]);
+/// let tensor = split.buffer_type().tensor(weights)?;
+/// # Ok::<(), axletree_core::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Split {
     device: Device,
@@ -139,7 +150,8 @@ impl Team {
 
 struct Composite(Arc<Team>);
 
-impl backend::Device for Composite {
+// SAFETY: its stream reaches memory only through the members' checked handles.
+unsafe impl backend::Device for Composite {
     fn info(&self) -> DeviceInfo {
         let names: Vec<&str> = self.0.members.iter().map(Device::name).collect();
         let shares: Vec<String> = self.0.cuts.windows(2).map(|cuts| format!("{:.2}", cuts[1] - cuts[0])).collect();

@@ -24,7 +24,7 @@ pub const fn can_decode(dtype: DType) -> bool {
 pub fn decode(dtype: DType, bytes: &[u8], values: &mut [f32]) -> Result<(), Error> {
     check_lengths(dtype, values.len(), bytes.len())?;
     match dtype {
-        DType::I32 | DType::I64 => return Err(Error::NotReal(dtype)),
+        DType::I32 | DType::I64 => return Err(Error::unsupported(dtype)),
         DType::F32 => blocks(bytes, values, |raw, [value]| *value = f32::from_le_bytes(*raw)),
         DType::F16 => halves(bytes, values),
         DType::BF16 => {
