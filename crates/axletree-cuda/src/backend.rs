@@ -39,30 +39,9 @@ impl CudaBackend {
         CudaBackend { vendor, paths: Paths { kernels, ..Paths::default() }, tuning: None, driver: OnceLock::new() }
     }
 
-    /// Uses these files as the vendor's driver, run-time compiler and BLAS library. `None` is the installed one.
-    ///
-    /// # Safety
-    /// Each file must be the library that it is said to be, since its code is run.
-    #[must_use]
-    pub unsafe fn libraries(
-        self,
-        driver: Option<PathBuf>,
-        compiler: Option<PathBuf>,
-        blas: Option<PathBuf>,
-    ) -> CudaBackend {
-        CudaBackend { paths: Paths { driver, compiler, blas, ..self.paths }, ..self }
-    }
-
-    /// Keeps compiled kernels in this folder, and not in the user's cache.
-    #[must_use]
-    pub fn cache_folder(self, folder: impl Into<PathBuf>) -> CudaBackend {
-        CudaBackend { paths: Paths { cache: Some(folder.into()), ..self.paths }, ..self }
-    }
-
-    /// Uses settings such as `graphs=0,blas=0`, and not those of `AXLETREE_CUDA_TUNE`.
-    #[must_use]
-    pub fn tune(self, settings: impl Into<String>) -> CudaBackend {
-        CudaBackend { tuning: Some(settings.into()), ..self }
+    /// The backend with these files and settings, whatever the environment says.
+    pub(crate) fn with(vendor: Vendor, paths: Paths, tuning: &str) -> CudaBackend {
+        CudaBackend { vendor, paths, tuning: Some(tuning.into()), driver: OnceLock::new() }
     }
 
     /// The vendor whose GPU runs this stream, if it is one of this crate's.

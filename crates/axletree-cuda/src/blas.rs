@@ -7,6 +7,7 @@ use axletree_core::{DType, Error, ErrorKind, Result};
 use crate::Vendor;
 use crate::context::Owned;
 use crate::driver::{Address, Handle};
+use crate::library::Library;
 
 #[rustfmt::skip]
 type GemmEx = unsafe extern "system" fn(
@@ -37,7 +38,7 @@ impl Blas {
     /// A handle that works on `stream`, which must outlive it.
     pub(crate) fn new(stream: &Owned) -> Result<Blas> {
         let (context, vendor) = (&stream.context, stream.context.card.vendor());
-        let library = vendor.open(&vendor.facts().blas, context.card.paths.blas.as_deref())?;
+        let library = Library::open(vendor, &vendor.facts().blas, context.card.paths.blas.as_deref())?;
         let (_entered, mut handle) = (context.enter()?, Handle::NULL);
         // SAFETY: the types are those of the vendors' headers, and the handle is new.
         unsafe {

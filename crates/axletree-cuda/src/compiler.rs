@@ -7,6 +7,7 @@ use axletree_core::{Error, ErrorKind, Result};
 
 use crate::Vendor;
 use crate::driver::Handle;
+use crate::library::Library;
 use crate::source::{Module, Sources};
 
 type Texts = *const *const c_char;
@@ -26,7 +27,7 @@ pub(crate) struct Compiler {
 
 impl Compiler {
     pub(crate) fn open(vendor: Vendor, path: Option<&Path>) -> Result<Compiler> {
-        let library = vendor.open(&vendor.facts().compiler, path)?;
+        let library = Library::open(vendor, &vendor.facts().compiler, path)?;
         let code = match vendor {
             Vendor::Nvidia => "PTX",
             Vendor::Amd => "Code",

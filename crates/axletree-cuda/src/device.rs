@@ -6,11 +6,12 @@ use axletree_conformance::Suite;
 use axletree_core::{Device, DeviceInfo, DeviceKind, Error, ErrorKind, Node, Op, Result, Support, backend};
 
 use crate::gpu::Gpu;
+use crate::library::Library;
 use crate::lower::{self, Abilities};
 use crate::memory::DeviceMemory;
 use crate::pinned::PinnedMemory;
 use crate::stream::CudaStream;
-use crate::{Pinned, Rates, Vendor, lock, measure};
+use crate::{Pinned, Rates, lock, measure};
 
 /// From this many tokens, a product is worth repacking and uploading the host's weights for.
 const OFFLOAD_TOKENS: usize = 256;
@@ -33,32 +34,27 @@ impl CudaDevice {
         CudaDevice { gpu, abilities: Mutex::default() }
     }
 
-    /// Who made it.
-    pub fn vendor(&self) -> Vendor {
-        self.gpu.card.vendor()
-    }
-
     /// Pins your own bytes. To compute on them as tensors, import them into the device's pinned buffer type instead.
+    ///
+    /// ```
+    /// # fn upload(device: axletree_core::Device, tensor: axletree_core::Tensor) -> axletree_core::Result<()> {
+    /// if let Some(card) = device.downcast::<axletree_cuda::CudaDevice>() {
+    ///     let bytes = card.pin(vec![0; tensor.layout().size()])?;
+    ///     tensor.write(&bytes)?;
+    /// }
+    /// # Ok(())
+    /// # }
+    /// ```
     pub fn pin(&self, bytes: Vec<u8>) -> Result<Pinned> {
         Ok(Pinned::new(&self.gpu.context()?, bytes))
     }
 
-    /// Whether prompts use the vendor's BLAS library. This runs the self-test.
-    pub fn uses_blas(&self) -> Result<bool> {
-        Ok(self.abilities()?.blas)
-    }
-
-    /// Whether prompts use Axletree's own tensor-core kernels. This runs the self-test.
-    pub fn uses_tensor_cores(&self) -> Result<bool> {
-        Ok(self.abilities()?.tensor_cores)
-    }
-
     /// Times the card's own copies and the vendor's matrix product, which bound what any kernel can reach.
     pub fn measure(&self) -> Result<Rates> {
-        measure::rates(&self.gpu.context()?, self.uses_blas()?)
+        measure::rates(&self.gpu.context()?, self.abilities()?.blas)
     }
 
-    fn abilities(&self) -> Result<Abilities> {
+    pub(crate) fn abilities(&self) -> Result<Abilities> {
         let mut known = lock(&self.abilities);
         Ok(match *known {
             Some(abilities) => abilities,
@@ -76,9 +72,9 @@ impl CudaDevice {
         let tensor_cores = card.tuning.tensor_cores == 1
             && card.is_nvidia_from(80)
             && self.optional("tensor_cores", Abilities { tensor_cores: true, blas: false }, TENSOR_CASES)?;
-        let (vendor, blas) = (self.vendor(), Abilities { tensor_cores: false, blas: true });
+        let (vendor, blas) = (card.vendor(), Abilities { tensor_cores: false, blas: true });
         let is_installed = || {
-            let opened = vendor.open(&vendor.facts().blas, card.paths.blas.as_deref());
+            let opened = Library::open(vendor, &vendor.facts().blas, card.paths.blas.as_deref());
             opened
                 .inspect_err(|error| tracing::info!("{} uses its own kernels for prompts: {error}", card.name))
                 .is_ok()
@@ -101,7 +97,7 @@ impl CudaDevice {
     /// The same card, taken to have these abilities.
     fn trusted(&self, abilities: Abilities) -> Result<Device> {
         let device = CudaDevice { gpu: self.gpu.clone(), abilities: Mutex::new(Some(abilities)) };
-        Device::new(self.vendor().facts().name, Arc::new(device))
+        Device::new(self.gpu.card.vendor().facts().name, Arc::new(device))
     }
 }
 
@@ -117,7 +113,8 @@ fn passes(device: &Device, cases: &[&str]) -> Result<()> {
     })
 }
 
-impl backend::Device for CudaDevice {
+// SAFETY: `lower` declines what its kernels cannot address, and they work only in `DeviceMemory`.
+unsafe impl backend::Device for CudaDevice {
     fn info(&self) -> DeviceInfo {
         let card = &self.gpu.card;
         let mut info =
@@ -128,7 +125,7 @@ impl backend::Device for CudaDevice {
         info.asynchronous = true;
         let features = [
             ("architecture", card.architecture.clone()),
-            ("driver", self.vendor().version_text(card.driver.version)),
+            ("driver", card.vendor().version_text(card.driver.version)),
             ("multiprocessors", card.multiprocessors.to_string()),
             ("warp_size", card.warp_size.to_string()),
         ];

@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicBool;
 use axletree_core::{Error, ErrorKind, Result};
 
 use crate::Vendor;
-use crate::vendor::Library;
+use crate::library::Library;
 
 /// A context, stream, event, module, function or graph.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -162,7 +162,7 @@ impl Driver {
     /// Opens and initializes the driver, which creates no context.
     pub(crate) fn open(vendor: Vendor, path: Option<&Path>) -> Result<Driver> {
         let facts = vendor.facts();
-        let library = vendor.open(&facts.driver, path)?;
+        let library = Library::open(vendor, &facts.driver, path)?;
         let mut version = 0;
         // SAFETY: every version of each driver has this function, with this type.
         unsafe {

@@ -45,16 +45,13 @@ impl CudaFence {
 impl backend::Fence for CudaFence {
     fn wait(&self) -> Result<()> {
         let context = &self.event.context;
-        let wait = || {
-            let _entered = context.enter()?;
-            // SAFETY: the event is alive. Once it has passed, the word is written and stays as it is.
-            let faulted = unsafe {
-                call!(context.driver(), wait_event(self.event.handle))?;
-                self.status.as_ref().is_some_and(|host| host.as_ptr().cast::<u32>().read_volatile() != 0)
-            };
-            if faulted { Err(Error::new(ErrorKind::BadIndex, "a row or expert index is out of range")) } else { Ok(()) }
+        let _entered = context.enter()?;
+        // SAFETY: the event is alive. Once it has passed, the word is written and stays as it is.
+        let faulted = unsafe {
+            call!(context.driver(), wait_event(self.event.handle))?;
+            self.status.as_ref().is_some_and(|host| host.as_ptr().cast::<u32>().read_volatile() != 0)
         };
-        wait().map_err(|error| error.context(&context.card.name))
+        if faulted { Err(Error::new(ErrorKind::BadIndex, "a row or expert index is out of range")) } else { Ok(()) }
     }
 
     fn poll(&self) -> bool {

@@ -26,6 +26,7 @@ mod driver;
 mod executable;
 mod fence;
 mod gpu;
+mod library;
 mod lower;
 mod measure;
 mod memory;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use axletree_core::{DType, Error, ErrorKind, Result};
+use axletree_core::{DType, Result};
 
 use crate::blas::{Blas, Product};
 use crate::context::{Context, Owned};
@@ -32,8 +32,7 @@ pub(crate) fn rates(context: &Arc<Context>, blas: bool) -> Result<Rates> {
     if blas {
         // Zeros would draw less power, and so run faster than real weights.
         let mut factors = vec![0; 4 * side * side];
-        axletree_quant::fill_random(DType::F16, 1, 1.0, &mut factors)
-            .map_err(|error| Error::new(ErrorKind::Backend, error))?;
+        axletree_quant::fill_random(DType::F16, 1, 1.0, &mut factors)?;
         from.write(0, &factors)?;
         let (blas, len, x) = (Blas::new(&stream)?, side as i32, from.address + factors.len() as u64 / 2);
         let (w, x, out) = ((from.address, len), (x, len), (to.address, len));

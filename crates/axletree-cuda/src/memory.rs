@@ -14,7 +14,8 @@ const STAGING_BYTES: usize = 2 << 20;
 
 pub(crate) struct DeviceMemory(pub(crate) Arc<Gpu>);
 
-impl backend::BufferType for DeviceMemory {
+// SAFETY: `Placement` gives both the padded size and the place of every byte.
+unsafe impl backend::BufferType for DeviceMemory {
     fn info(&self) -> BufferTypeInfo {
         BufferTypeInfo::new(&self.0.card.name).alignment(256)
     }

@@ -62,7 +62,8 @@ pub(crate) fn pin(context: &Arc<Context>, memory: HostMemory) -> HostMemory {
 
 pub(crate) struct PinnedMemory(pub(crate) Arc<Gpu>);
 
-impl backend::BufferType for PinnedMemory {
+// SAFETY: the memory has the size asked for, and nothing is repacked.
+unsafe impl backend::BufferType for PinnedMemory {
     fn info(&self) -> BufferTypeInfo {
         BufferTypeInfo::new(format!("{}_Host", self.0.card.name)).host(true)
     }

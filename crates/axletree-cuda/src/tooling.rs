@@ -4,9 +4,24 @@ use std::path::{Path, PathBuf};
 
 use axletree_core::Result;
 
-use crate::Vendor;
+use crate::backend::Paths;
 use crate::compiler::Compiler;
 use crate::source::{self, Module, Sources};
+use crate::{CudaBackend, CudaDevice, Vendor};
+
+/// The backend with these files as the vendor's driver, compiler and BLAS, this kernel cache, and these settings.
+///
+/// # Safety
+/// Each file must be the library that it is said to be, or be absent.
+pub unsafe fn backend(vendor: Vendor, libraries: [PathBuf; 3], cache: PathBuf, tuning: &str) -> CudaBackend {
+    let [driver, compiler, blas] = libraries.map(Some);
+    CudaBackend::with(vendor, Paths { driver, compiler, blas, cache: Some(cache), kernels: None }, tuning)
+}
+
+/// Whether prompts use our tensor-core kernels, and the vendor's BLAS library. This runs the self-test.
+pub fn fast_paths(device: &CudaDevice) -> Result<[bool; 2]> {
+    device.abilities().map(|abilities| [abilities.tensor_cores, abilities.blas])
+}
 
 /// The capabilities that PTX is embedded for.
 pub const PTX_TARGETS: [u32; 3] = source::PTX_TARGETS;

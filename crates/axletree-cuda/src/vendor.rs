@@ -1,9 +1,6 @@
 //! What differs between the three makers: names, libraries and constants.
 
 use std::ffi::c_int;
-use std::path::{Path, PathBuf};
-
-use axletree_core::{Error, ErrorKind, Result};
 
 /// A maker of GPUs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -23,7 +20,7 @@ pub(crate) struct Facts {
     pub(crate) define: &'static str,
     pub(crate) visibility_variable: &'static str,
     /// Where the vendor's installer puts libraries, often without telling the system's loader.
-    folder: &'static str,
+    pub(crate) folder: &'static str,
     pub(crate) driver: Part,
     pub(crate) compiler: Part,
     pub(crate) blas: Part,
@@ -38,7 +35,7 @@ pub(crate) struct Part {
     /// What its functions' names start with.
     pub(crate) prefix: &'static str,
     /// Newest first.
-    files: &'static [&'static str],
+    pub(crate) files: &'static [&'static str],
     pub(crate) package: &'static str,
 }
 
@@ -158,52 +155,5 @@ impl Vendor {
             Vendor::Amd => format!("{}.{}", version / 10_000_000, version / 100_000 % 100),
             Vendor::MooreThreads => version.to_string(),
         }
-    }
-
-    /// Opens the file at `path`, or else the newest version of the library that the system has.
-    pub(crate) fn open(self, part: &'static Part, path: Option<&Path>) -> Result<Library> {
-        let installed = |file: &&str| [PathBuf::from(file), Path::new(self.facts().folder).join(file)];
-        let candidates = path.map_or_else(|| part.files.iter().flat_map(installed).collect(), |path| vec![path.into()]);
-        let mut causes = Vec::new();
-        for candidate in &candidates {
-            // SAFETY: this runs the initializers of the vendor's library, or of the one that the caller named.
-            match unsafe { libloading::Library::new(candidate) } {
-                // Drivers leave threads and exit handlers behind, so they are never unloaded.
-                Ok(library) => return Ok(Library { inner: Box::leak(Box::new(library)), part }),
-                Err(error) => causes.push(std::error::Error::source(&error).map_or(error.to_string(), <_>::to_string)),
-            }
-        }
-        // Another cause, such as a missing dependency, says more than an absent version does.
-        let is_absence = |cause: &str, file: &Path| {
-            cause.contains("os error 126")
-                || (cause.contains(&*file.to_string_lossy()) && cause.to_lowercase().contains("no such file"))
-        };
-        let telling = causes.into_iter().zip(&candidates).find(|(cause, file)| !is_absence(cause, file));
-        let cause = telling.map_or_else(|| format!("no {}", candidates[0].display()), |(cause, _)| cause);
-        Err(Error::new(ErrorKind::NotFound, format_args!("{cause}; install {}", part.package)))
-    }
-}
-
-/// An open library of a vendor's.
-pub(crate) struct Library {
-    inner: &'static libloading::Library,
-    part: &'static Part,
-}
-
-impl Library {
-    /// The first of these functions that it has, named without the prefix.
-    ///
-    /// # Safety
-    /// `T` is the type of each of them.
-    pub(crate) unsafe fn function<T: Copy>(&self, names: &[&str]) -> Result<T> {
-        let Part { prefix, package, .. } = self.part;
-        // SAFETY: the caller vouches for the type, and the library is never unloaded.
-        let find = |name: &&str| unsafe { self.inner.get::<T>(format!("{prefix}{name}").as_str()).ok().map(|f| *f) };
-        names.iter().find_map(find).ok_or_else(|| {
-            Error::new(
-                ErrorKind::Unsupported,
-                format_args!("the library lacks {prefix}{}; install {package}", names[0]),
-            )
-        })
     }
 }

@@ -2,9 +2,9 @@
 
 use axletree_conformance::{Outcome, Suite};
 use axletree_core::Device;
-use axletree_cuda::{CudaDevice, Vendor};
+use axletree_cuda::Vendor;
 
-use crate::stand_in::stand_in;
+use crate::stand_in::{fast_paths, stand_in};
 
 /// What the backend may decline. Anything else that it declines fails the test.
 const LIMITS: [&str; 11] = [
@@ -23,8 +23,7 @@ const LIMITS: [&str; 11] = [
 
 /// `paths` says whether the device must be using its tensor cores, and BLAS.
 fn passes(device: &Device, paths: [bool; 2], filters: &[&str]) {
-    let card: &CudaDevice = device.downcast().unwrap();
-    assert_eq!([card.uses_tensor_cores().unwrap(), card.uses_blas().unwrap()], paths);
+    assert_eq!(fast_paths(device), paths);
     for filter in filters {
         let report = Suite::new().filter(filter).run(device);
         assert!(report.is_ok() && report.passed() > 0, "{filter}: {report}");

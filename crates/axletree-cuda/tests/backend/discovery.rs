@@ -1,11 +1,9 @@
 //! Listing devices, and every reason for a card or a library not to be used.
 
-use std::path::PathBuf;
-
 use axletree_core::{DeviceKind, ErrorKind, Registry};
-use axletree_cuda::{CudaBackend, CudaDevice, Vendor};
+use axletree_cuda::{CudaBackend, CudaDevice, Vendor, tooling};
 
-use crate::stand_in::{StandIn, stand_in};
+use crate::stand_in::{StandIn, fast_paths, stand_in};
 
 fn reasons(registry: &Registry) -> String {
     registry.skipped().iter().map(|skip| format!("{}: {}\n", skip.name, skip.reason)).collect()
@@ -17,13 +15,11 @@ pub(crate) fn assert_mentions(text: impl ToString, parts: &[&str]) {
     parts.iter().for_each(|part| assert!(text.contains(part), "{part:?} is not in: {text}"));
 }
 
-/// The stand-in's driver, with these files as the compiler and BLAS.
-fn with_libraries(stand_in: &StandIn, vendor: Vendor, [driver, compiler, blas]: [bool; 3]) -> Registry {
-    let path = |exists| -> Option<PathBuf> {
-        Some(if exists { stand_in.path() } else { stand_in.folder.path().join("absent.so") })
-    };
+/// The stand-in as those of the driver, compiler and BLAS library that are `present`.
+fn with_libraries(stand_in: &StandIn, vendor: Vendor, present: [bool; 3]) -> Registry {
+    let paths = present.map(|exists| if exists { stand_in.path() } else { stand_in.folder.path().join("absent.so") });
     // SAFETY: each file is the stand-in, or is absent.
-    Registry::new().with(unsafe { stand_in.backend(vendor, "").libraries(path(driver), path(compiler), path(blas)) })
+    Registry::new().with(unsafe { tooling::backend(vendor, paths, stand_in.cache(), "") })
 }
 
 #[test]
@@ -106,11 +102,18 @@ fn whatever_is_missing_or_too_old_comes_with_what_to_install() {
 }
 
 #[test]
+fn a_driver_that_is_there_but_does_not_load_is_not_called_absent() {
+    let stand_in = stand_in!();
+    std::fs::write(stand_in.folder.path().join("absent.so"), [b'x'; 200]).unwrap();
+    assert_mentions(reasons(&with_libraries(&stand_in, Vendor::Nvidia, [false; 3])), &["absent.so", "ELF"]);
+}
+
+#[test]
 fn a_future_driver_and_card_need_no_other_library() {
     let stand_in = stand_in!("version" = 99_000, "capability" = 250);
     let device = with_libraries(&stand_in, Vendor::Nvidia, [true, false, false]).device("CUDA0").unwrap();
     let card: &CudaDevice = device.downcast().unwrap();
-    assert_eq!([card.uses_tensor_cores().unwrap(), card.uses_blas().unwrap()], [true, false]);
+    assert_eq!(fast_paths(&device), [true, false]);
     assert_eq!(card.measure().unwrap().blas_operations_per_second, None);
 }
 
@@ -134,10 +137,8 @@ fn a_fast_path_with_wrong_numbers_is_left_out() {
     let stand_in = stand_in!();
     for broken in ["gemm_mma_F16", "gemm_mma_BF16", "attend_mma_64", "attend_mma_128", "gemm_ex"] {
         stand_in.set(&format!("broken:{broken}"), 1);
-        let device = stand_in.device("");
-        let card: &CudaDevice = device.downcast().unwrap();
         let is_blas = broken == "gemm_ex";
-        assert_eq!([card.uses_tensor_cores().unwrap(), card.uses_blas().unwrap()], [is_blas, !is_blas], "{broken}");
+        assert_eq!(fast_paths(&stand_in.device("")), [is_blas, !is_blas], "{broken}");
         stand_in.set(&format!("broken:{broken}"), 0);
     }
 }
@@ -151,13 +152,21 @@ fn compiled_kernels_are_cached_and_a_damaged_cache_is_replaced() {
 
     let compilations = || stand_in.count("calls:compile", || drop(open().unwrap()));
     let first = compilations();
-    let files: Vec<_> =
-        stand_in.folder.path().join("cache").read_dir().unwrap().map(|entry| entry.unwrap().path()).collect();
+    let files: Vec<_> = stand_in.cache().read_dir().unwrap().map(|entry| entry.unwrap().path()).collect();
     assert!(first > 1 && files.len() as i64 == first, "{first} compilations left {files:?}");
     assert_eq!(compilations(), 0);
     let whole = std::fs::read(&files[0]).unwrap();
-    std::fs::write(&files[0], &whole[..whole.len() - 3]).unwrap();
-    assert_eq!([compilations(), compilations()], [1, 0]);
+    let mut flipped = whole.clone();
+    flipped[whole.len() / 2] ^= 1;
+    for damaged in [&whole[..whole.len() - 3], &flipped, &vec![0; whole.len()], &[]] {
+        std::fs::write(&files[0], damaged).unwrap();
+        assert_eq!([compilations(), compilations()], [1, 0], "{damaged:?}");
+    }
+
+    // A file in the folder's place makes it unwritable even to root.
+    std::fs::remove_dir_all(stand_in.cache()).unwrap();
+    std::fs::write(stand_in.cache(), "").unwrap();
+    assert_eq!(compilations(), first);
 }
 
 #[test]

@@ -100,6 +100,7 @@ fn a_lost_device_says_so_from_then_on_and_its_neighbour_still_works() {
         [in_flight.wait().unwrap_err(), tensor.to_vec::<i32>().unwrap_err(), sum_rows(&devices[0], 1, 1.0).unwrap_err()]
     {
         assert_eq!(error.kind(), ErrorKind::DeviceLost, "{error}");
+        assert!(error.to_string().matches("CUDA0").count() <= 1, "{error}");
         assert_mentions(error, &["start the program again"]);
     }
     assert_sums(&sum_rows(&devices[1], 1, 1.0).unwrap(), 1.0);

@@ -19,6 +19,11 @@ macro_rules! stand_in {
 }
 pub(crate) use stand_in;
 
+/// Whether prompts use the tensor-core kernels, and BLAS.
+pub fn fast_paths(device: &Device) -> [bool; 2] {
+    tooling::fast_paths(device.downcast().unwrap()).unwrap()
+}
+
 pub struct StandIn {
     library: libloading::Library,
     pub folder: tempfile::TempDir,
@@ -38,10 +43,13 @@ impl StandIn {
         self.folder.path().join("stand_in.so")
     }
 
+    pub fn cache(&self) -> PathBuf {
+        self.folder.path().join("cache")
+    }
+
     pub fn backend(&self, vendor: Vendor, tuning: &str) -> CudaBackend {
-        let backend = CudaBackend::new(vendor).tune(tuning).cache_folder(self.folder.path().join("cache"));
         // SAFETY: the stand-in has the functions of all three libraries.
-        unsafe { backend.libraries(Some(self.path()), Some(self.path()), Some(self.path())) }
+        unsafe { tooling::backend(vendor, [(); 3].map(|()| self.path()), self.cache(), tuning) }
     }
 
     pub fn registry(&self, vendor: Vendor, tuning: &str) -> Registry {
