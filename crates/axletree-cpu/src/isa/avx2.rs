@@ -105,7 +105,15 @@ impl Isa for Avx2 {
             sums + Self::finish_codes(I(_mm256_maddubs_epi16(_mm256_abs_epi8(bytes.0), _mm256_sign_epi8(x.0, bytes.0))));
         fn widen_bytes(bytes: I) -> [I; 2] =
             [I(_mm256_srai_epi16::<8>(_mm256_slli_epi16::<8>(bytes.0))), I(_mm256_srai_epi16::<8>(bytes.0))];
-        fn dot_wide(sums: I, values: I, x: I) -> I = I(_mm256_add_epi32(sums.0, _mm256_madd_epi16(values.0, x.0)));
+        // In the pairs both products come before both sums, which keeps the sums off the multipliers' ports.
+        fn dot_code_pair(sums: [I; 2], codes: [I; 2], x: I) -> [I; 2] = {
+            let products = [pin(_mm256_maddubs_epi16(codes[0].0, x.0)), pin(_mm256_maddubs_epi16(codes[1].0, x.0))];
+            [I(_mm256_add_epi16(sums[0].0, products[0])), I(_mm256_add_epi16(sums[1].0, products[1]))]
+        };
+        fn dot_wide(sums: [I; 2], values: [I; 2], x: I) -> [I; 2] = {
+            let products = [pin(_mm256_madd_epi16(values[0].0, x.0)), pin(_mm256_madd_epi16(values[1].0, x.0))];
+            [sums[0] + I(products[0]), sums[1] + I(products[1])]
+        };
     }
 }
 

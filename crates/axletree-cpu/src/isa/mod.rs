@@ -77,6 +77,12 @@ pub(crate) trait Ints: Copy + Add<Output = Self> + BitAnd<Output = Self> + BitOr
     }
 }
 
+/// [`Ints::pinned`] for floats.
+#[inline(always)]
+pub(crate) fn pinned<S: Isa>(floats: S::F) -> S::F {
+    floats.as_ints().pinned().as_floats()
+}
+
 /// An instruction tier.
 ///
 /// In the integer products each lane is a weight row, and `x` holds the same four signed activations in every lane.
@@ -101,6 +107,12 @@ pub(crate) trait Isa: 'static {
     /// Adds the products of unsigned codes below 64.
     fn dot_codes(sums: Self::I, codes: Self::I, x: Self::I) -> Self::I;
 
+    /// [`Isa::dot_codes`] for two vectors of rows.
+    #[inline(always)]
+    fn dot_code_pair(sums: [Self::I; 2], codes: [Self::I; 2], x: Self::I) -> [Self::I; 2] {
+        [Self::dot_codes(sums[0], codes[0], x).pinned(), Self::dot_codes(sums[1], codes[1], x)]
+    }
+
     /// Turns the sums of [`Isa::dot_codes`] into one integer for each lane.
     #[inline(always)]
     fn finish_codes(sums: Self::I) -> Self::I {
@@ -124,8 +136,8 @@ pub(crate) trait Isa: 'static {
         unreachable!("only for tiers that widen bytes")
     }
 
-    /// Adds the products of 16-bit values.
-    fn dot_wide(_sums: Self::I, _values: Self::I, _x: Self::I) -> Self::I {
+    /// Adds the products of 16-bit values, for two vectors of rows.
+    fn dot_wide(_sums: [Self::I; 2], _values: [Self::I; 2], _x: Self::I) -> [Self::I; 2] {
         unreachable!("only for tiers that widen bytes")
     }
 

@@ -4,7 +4,7 @@
 use super::convert::Element;
 use super::float::{Scalars, tiles};
 use super::{math, rows};
-use crate::isa::{Floats, Isa, MAX_LANES};
+use crate::isa::{Floats, Isa, MAX_LANES, pinned};
 
 /// The most keys in a block.
 pub(crate) const BLOCK_KEYS: usize = 64;
@@ -113,10 +113,14 @@ unsafe fn attend<S: Isa, E: Element, const QUERIES: usize>(
         prefetch_next::<S, E>(block, first / 2..first / 2 + 2);
         let mut sums = [[S::F::splat(0.0); 4]; QUERIES];
         for at in (0..keys.len / S::LANES).map(|vector| vector * S::LANES) {
+            let mut queries = [S::F::splat(0.0); QUERIES];
+            for query in 0..QUERIES {
+                queries[query] = S::F::load(states[query].queries.add(at));
+            }
             for key in 0..4 {
                 let part = E::load::<S>(rows[key].add(at * E::BYTES));
                 for query in 0..QUERIES {
-                    sums[query][key] = part.mul_add(S::F::load(states[query].queries.add(at)), sums[query][key]);
+                    sums[query][key] = pinned::<S>(part.mul_add(queries[query], sums[query][key]));
                 }
             }
         }
@@ -174,10 +178,14 @@ unsafe fn add_values<S: Isa, E: Element, const QUERIES: usize, const VECTORS: us
             prefetch_next::<S, E>(block, row..row + 1);
         }
         let row = block.values.data.add(key * block.values.stride_bytes + at * E::BYTES);
+        let mut factors = [S::F::splat(0.0); QUERIES];
+        for query in 0..QUERIES {
+            factors[query] = S::F::splat(shares[query][key]);
+        }
         for vector in 0..VECTORS {
             let part = E::load::<S>(row.add(vector * S::LANES * E::BYTES));
             for query in 0..QUERIES {
-                totals[query][vector] = part.mul_add(S::F::splat(shares[query][key]), totals[query][vector]);
+                totals[query][vector] = pinned::<S>(part.mul_add(factors[query], totals[query][vector]));
             }
         }
     }

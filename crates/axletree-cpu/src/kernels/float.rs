@@ -6,6 +6,7 @@ use axletree_core::DType;
 use super::convert::{self, Element};
 use super::product::{BLOCK_ROWS, Call, Form, Matrix, Product, STREAMS, UNPACKED_BYTES, Way, even_chunk};
 use crate::isa::{Floats, Isa};
+use crate::pack::Field;
 
 /// A matrix whose values are broadcast one at a time.
 #[derive(Clone, Copy)]
@@ -136,28 +137,34 @@ unsafe fn direct_panels<S: Isa, E: Element>(call: &Call, first_rows: [usize; STR
     }
 }
 
-pub(super) const fn repacked_product<S: Isa, E: Element>() -> Product {
+const fn product(
+    fields: Option<&'static [Field]>,
+    direct_tokens: usize,
+    direct: unsafe fn(&Call, [usize; STREAMS]),
+    batch: unsafe fn(&Call, usize),
+) -> Product {
     Product {
-        fields: Some(&[]),
-        direct: Way {
-            form: Form::Floats,
-            prepare,
-            multiply: kernel!(S, |call, rows| direct_panels::<S, E>(call, rows)),
-        },
-        batch: Way {
-            form: Form::Floats,
-            prepare,
-            multiply: kernel!(S, |call, row| batch::<S>(
-                call,
-                row,
-                1,
-                #[inline(always)]
-                |row, first, depth, panel| unpack_panels::<S, E>(&call.matrix, row, first, depth, panel)
-            )),
-        },
+        fields,
+        direct: Way { form: Form::Floats, prepare, multiply: direct },
+        batch: Way { form: Form::Floats, prepare, multiply: batch },
         tile_tokens: 6,
-        direct_tokens: 5,
+        direct_tokens,
     }
+}
+
+pub(super) const fn repacked_product<S: Isa, E: Element>() -> Product {
+    product(
+        Some(&[]),
+        5,
+        kernel!(S, |call, rows| direct_panels::<S, E>(call, rows)),
+        kernel!(S, |call, row| batch::<S>(
+            call,
+            row,
+            1,
+            #[inline(always)]
+            |row, first, depth, panel| unpack_panels::<S, E>(&call.matrix, row, first, depth, panel)
+        )),
+    )
 }
 
 /// Columns of an unrepacked row that are decoded at once: whole blocks of any type.
@@ -211,21 +218,16 @@ unsafe fn transpose_rows<S: Isa>(matrix: &Matrix, row: usize, first: usize, dept
 }
 
 pub(super) const fn plain_product<S: Isa>() -> Product {
-    Product {
-        fields: None,
-        direct: Way { form: Form::Floats, prepare, multiply: kernel!(S, |call, rows| direct_rows::<S>(call, rows)) },
-        batch: Way {
-            form: Form::Floats,
-            prepare,
-            multiply: kernel!(S, |call, row| batch::<S>(
-                call,
-                row,
-                call.matrix.dtype.block_len(),
-                #[inline(always)]
-                |row, first, depth, panel| transpose_rows::<S>(&call.matrix, row, first, depth, panel)
-            )),
-        },
-        tile_tokens: 6,
-        direct_tokens: 8,
-    }
+    product(
+        None,
+        8,
+        kernel!(S, |call, rows| direct_rows::<S>(call, rows)),
+        kernel!(S, |call, row| batch::<S>(
+            call,
+            row,
+            call.matrix.dtype.block_len(),
+            #[inline(always)]
+            |row, first, depth, panel| transpose_rows::<S>(&call.matrix, row, first, depth, panel)
+        )),
+    )
 }

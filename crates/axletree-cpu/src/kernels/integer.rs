@@ -4,7 +4,7 @@
 use super::activations::{self, CODES, SCALE, START, SUM, record_bytes};
 use super::formats::{Block, Format};
 use super::product::{BLOCK_ROWS, Call, Form, Product, STREAMS, UNPACKED_BYTES, Way, even_chunk};
-use crate::isa::{Floats, Ints, Isa};
+use crate::isa::{Floats, Ints, Isa, pinned};
 
 /// How far ahead of each stream the direct kernel asks for weights.
 const PREFETCH_BYTES: usize = 512;
@@ -62,8 +62,7 @@ impl<S: Isa, W: Format> Pair<S, W> {
         if W::HAS_MINIMUM {
             total = minimum.mul_add(S::F::splat(record.add(SUM).cast::<f32>().read()), total);
         }
-        let total = sums.to_floats().mul_add(scale * S::F::splat(record.add(SCALE).cast::<f32>().read()), total);
-        total.as_ints().pinned().as_floats()
+        pinned::<S>(sums.to_floats().mul_add(scale * S::F::splat(record.add(SCALE).cast::<f32>().read()), total))
     }
 
     /// Asks for one group's share of the weights that lie ahead.
@@ -240,10 +239,14 @@ impl<S: Isa, W: Format> Pair<S, W> {
                 let codes = [S::I::load(slot(step, 0)), S::I::load(slot(step, 1))];
                 for token in 0..S::TILE_TOKENS {
                     let x = Self::x(x.add(token * record_bytes), step);
-                    for half in 0..2 {
-                        let sums = &mut sums[token][half];
-                        *sums = if Self::WIDE { S::dot_wide(*sums, codes[half], x).pinned() } else { Self::dot(*sums, codes[half], x) };
-                    }
+                    let [first, second] = if Self::WIDE {
+                        S::dot_wide(sums[token], codes, x)
+                    } else if W::FULL_BYTES {
+                        [S::dot_bytes(sums[token][0], codes[0], x), S::dot_bytes(sums[token][1], codes[1], x)]
+                    } else {
+                        S::dot_code_pair(sums[token], codes, x)
+                    };
+                    sums[token] = [first.pinned(), second.pinned()];
                 }
             });
             let (mut scales, mut minimums) = ([S::F::splat(0.0); 2], [S::F::splat(0.0); 2]);

@@ -1,0 +1,162 @@
+//! Fused attention. The queries that share a head of keys are handled together, so the cache is read once for them.
+//!
+//! Many queries are divided into blocks. A few are divided along the cache instead, and merged afterwards. Neither
+//! division depends on the number of threads, so neither do the results.
+
+mod few;
+mod many;
+mod mask;
+
+use std::ops::Range;
+
+use axletree_core::{DType, Shape};
+
+use self::few::{MAX_PARTS, partial_len};
+use super::{Context, Needs};
+use crate::isa::MAX_LANES;
+use crate::kernels::{BLOCK_KEYS, Kernels, KeyBlock, Matrix, Rows};
+use crate::view::View;
+
+/// Queries in a work item, which share the cost of decoding keys and values.
+const BLOCK_QUERIES: usize = 128;
+
+fn padded(len: usize) -> usize {
+    len.next_multiple_of(MAX_LANES)
+}
+
+pub(super) fn needs([key_len, tokens, heads, batches]: Shape, [value_len, _, groups, _]: Shape) -> Needs {
+    let (widths, few_queries) =
+        (padded(key_len) + padded(value_len), (tokens * heads).min(groups.saturating_mul(MAX_LANES)));
+    Needs {
+        partial_results: (few_queries * batches).saturating_mul(4 * MAX_PARTS * partial_len(value_len)),
+        per_thread: 4
+            * ((BLOCK_KEYS + BLOCK_QUERIES + 1) * widths + 2 * BLOCK_QUERIES + (2 * MAX_LANES + 1) * BLOCK_KEYS),
+        ..Needs::default()
+    }
+}
+
+pub(super) unsafe fn run(context: &mut Context, scale: f32, softcap: f32, inputs: &[View], output: &View) {
+    let ([_, tokens, heads, batches], [_, _, groups, _]) = (inputs[0].shape, inputs[1].shape);
+    let (kernels, sharing) = (context.kernels, heads / groups);
+    let attention = Attention { kernels, inputs, output, scale, softcap, sharing };
+    if tokens * sharing > kernels.lanes {
+        attention.run_in_blocks(context, tokens * sharing, groups * batches);
+    } else {
+        attention.run_in_parts(context, tokens * sharing, groups * batches);
+    }
+}
+
+/// One head of keys in one batch. Its queries are numbered by token, and within a token by head.
+#[derive(Clone, Copy)]
+struct Plane {
+    group: usize,
+    batch: usize,
+}
+
+/// A thread's scratch.
+struct Scratch {
+    keys: *mut f32,
+    values: *mut f32,
+    queries: *mut f32,
+    sums: *mut f32,
+    peaks: *mut f32,
+    totals: *mut f32,
+    mask: *mut f32,
+    row: *mut f32,
+}
+
+struct Attention<'a> {
+    kernels: &'a Kernels,
+    inputs: &'a [View],
+    output: &'a View,
+    scale: f32,
+    softcap: f32,
+    /// Heads of queries for each head of keys.
+    sharing: usize,
+}
+
+impl Attention<'_> {
+    fn lens(&self) -> (usize, usize) {
+        (self.inputs[1].shape[0], self.inputs[2].shape[0])
+    }
+
+    fn plane(&self, index: usize) -> Plane {
+        let groups = self.inputs[1].shape[2];
+        Plane { group: index % groups, batch: index / groups }
+    }
+
+    unsafe fn divide(&self, scratch: *mut u8) -> Scratch {
+        let ((key_len, value_len), mut next) = (self.lens(), scratch.cast::<f32>());
+        let mut take = |rows: usize, len: usize| {
+            next = next.add(rows * padded(len));
+            next.sub(rows * padded(len))
+        };
+        let (keys, values) = (take(BLOCK_KEYS, key_len), take(BLOCK_KEYS, value_len));
+        if key_len != padded(key_len) || value_len != padded(value_len) {
+            keys.write_bytes(0, BLOCK_KEYS * (padded(key_len) + padded(value_len)));
+        }
+        Scratch {
+            keys,
+            values,
+            queries: take(BLOCK_QUERIES, key_len),
+            sums: take(BLOCK_QUERIES, value_len),
+            peaks: take(1, BLOCK_QUERIES),
+            totals: take(1, BLOCK_QUERIES),
+            mask: take(2 * MAX_LANES, BLOCK_KEYS),
+            row: take(1, key_len.max(value_len).max(BLOCK_KEYS)),
+        }
+    }
+
+    /// A query's token and head.
+    fn place(&self, plane: Plane, query: usize) -> (usize, usize) {
+        (query / self.sharing, plane.group * self.sharing + query % self.sharing)
+    }
+
+    /// Stores a scaled query at every `stride`th place.
+    unsafe fn load_query(&self, plane: Plane, query: usize, to: *mut f32, stride: usize) {
+        let (queries, (token, head)) = (&self.inputs[0], self.place(plane, query));
+        let from = queries.at([token, head, plane.batch]);
+        for index in 0..queries.shape[0] {
+            to.add(index * stride).write(from.add(index * queries.strides[0]).cast::<f32>().read() * self.scale);
+        }
+    }
+
+    /// Decodes a block into the scratch, unless it may and can be read where it lies.
+    unsafe fn load_block(&self, plane: Plane, keys: &Range<usize>, scratch: &Scratch, may_stay: bool) -> KeyBlock {
+        let batch = plane.batch / (self.inputs[0].shape[3] / self.inputs[1].shape[3]);
+        let can_stay =
+            |view: &View| view.dtype == DType::F16 && view.strides[0] == 2 && view.shape[0] == padded(view.shape[0]);
+        let is_decoded = !(may_stay && self.inputs[1..3].iter().all(can_stay));
+        let load = |view: &View, to: *mut f32| {
+            let (data, len) = (view.at([keys.start, plane.group, batch]), padded(view.shape[0]));
+            if !is_decoded {
+                return Rows { data, len, stride_bytes: view.strides[1] };
+            }
+            let strides = [view.strides[0], view.strides[1]];
+            (self.kernels.decode_rows)(
+                &Matrix { data, dtype: view.dtype, columns: view.shape[0], rows: keys.len(), strides },
+                to,
+                len,
+            );
+            Rows { data: to.cast(), len, stride_bytes: 4 * len }
+        };
+        let (count, keys, values) =
+            (keys.len(), load(&self.inputs[1], scratch.keys), load(&self.inputs[2], scratch.values));
+        KeyBlock { keys, values, is_decoded, count, softcap: self.softcap }
+    }
+
+    unsafe fn store(&self, plane: Plane, query: usize, peak: f32, total: f32, sums: *const f32, stride: usize) {
+        let (token, head) = self.place(plane, query);
+        let sink =
+            self.inputs.get(4).map_or(0.0, |sinks| (sinks.column(sinks.data, head).cast::<f32>().read() - peak).exp());
+        let (factor, to) =
+            (if total == 0.0 { 0.0 } else { (total + sink).recip() }, self.output.at([head, token, plane.batch]));
+        for index in 0..self.output.shape[0] {
+            to.add(index * self.output.strides[0]).cast::<f32>().write(sums.add(index * stride).read() * factor);
+        }
+    }
+}
+
+fn blocks(range: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> {
+    range.clone().step_by(size).map(move |first| first..range.end.min(first + size))
+}
