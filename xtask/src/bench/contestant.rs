@@ -23,6 +23,8 @@ pub(super) struct Contestant {
 pub(super) struct Row {
     pub(super) n_prompt: usize,
     pub(super) n_gen: usize,
+    #[serde(default)]
+    pub(super) n_depth: usize,
     pub(super) avg_ts: f64,
     pub(super) model_n_params: f64,
     /// Only Axletree reports it.
@@ -48,17 +50,36 @@ impl Contestant {
         let wanted = arguments.n_prompt.iter().copied().filter(|&tokens| tokens > 0 && tokens != WARM_UP_TOKENS);
         let prompts: Vec<String> =
             [WARM_UP_TOKENS].into_iter().chain(wanted).map(|tokens| tokens.to_string()).collect();
-        let mut command = Command::new(&self.program);
-        command.args(&self.flags).arg("-m").arg(model).args(["-o", "json", "-p", &prompts.join(",")]);
-        for (flag, value) in [("-n", arguments.n_gen), ("-t", arguments.threads.get()), ("-r", arguments.repetitions)] {
-            command.args([flag, &value.to_string()]);
+        let (depth, generated) = (arguments.n_depth.to_string(), arguments.n_gen.to_string());
+        let is_deep = arguments.n_depth > 0 && arguments.n_gen > 0;
+        let mut rows =
+            self.run(model, arguments, &["-p", &prompts.join(","), "-n", if is_deep { "0" } else { &generated }])?;
+        rows.retain(|row| row.n_prompt != WARM_UP_TOKENS || arguments.n_prompt.contains(&WARM_UP_TOKENS));
+        if is_deep {
+            let deep = if self.spells_depth_as_gp()? {
+                self.run(model, arguments, &["-p", "0", "-n", "0", "-gp", &format!("{depth},{generated}")])?
+            } else {
+                self.run(model, arguments, &["-p", "0", "-n", &generated, "-d", &depth])?
+            };
+            rows.extend(deep.into_iter().map(|row| Row { n_prompt: 0, n_depth: arguments.n_depth, ..row }));
         }
+        Ok(rows)
+    }
+
+    /// ik_llama.cpp has no `-d`.
+    fn spells_depth_as_gp(&self) -> Result<bool> {
+        let help = Command::new(&self.program).args(&self.flags).arg("--help").output()?;
+        Ok(String::from_utf8_lossy(&help.stdout).contains(" -gp "))
+    }
+
+    fn run(&self, model: &Path, arguments: &Arguments, tests: &[&str]) -> Result<Vec<Row>> {
+        let mut command = Command::new(&self.program);
+        command.args(&self.flags).arg("-m").arg(model).args(["-o", "json"]).args(tests);
+        command.args(["-t", &arguments.threads.to_string(), "-r", &arguments.repetitions.to_string()]);
         let output = command.output().with_context(|| format!("cannot start {}", self.program.display()))?;
         ensure!(output.status.success(), "{} failed:\n{}", self.name, String::from_utf8_lossy(&output.stderr));
-        let mut rows = parse_rows(&String::from_utf8_lossy(&output.stdout))
-            .with_context(|| format!("{} printed no results", self.name))?;
-        rows.retain(|row| row.n_prompt != WARM_UP_TOKENS || arguments.n_prompt.contains(&WARM_UP_TOKENS));
-        Ok(rows)
+        parse_rows(&String::from_utf8_lossy(&output.stdout))
+            .with_context(|| format!("{} printed no results", self.name))
     }
 }
 

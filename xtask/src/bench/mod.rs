@@ -26,6 +26,9 @@ pub(crate) struct Arguments {
     /// Tokens to generate; 0 skips the test
     #[arg(short, long, default_value_t = 64)]
     n_gen: usize,
+    /// Tokens in the context before those are generated
+    #[arg(short = 'd', long, default_value_t = 0)]
+    n_depth: usize,
     /// CPU threads
     #[arg(short, long, default_value = "2")]
     threads: std::num::NonZeroUsize,

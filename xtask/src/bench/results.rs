@@ -47,20 +47,25 @@ impl Results {
 
     pub(super) fn add(&mut self, model: &Path, contestant: usize, row: &Row) {
         let (model, is_prompt) = (model.file_stem().unwrap_or_default().to_string_lossy().into_owned(), row.n_gen == 0);
-        let name = if is_prompt { format!("prompt of {}", row.n_prompt) } else { format!("generate {}", row.n_gen) };
+        let name = match (row.n_gen, row.n_depth) {
+            (0, _) => format!("prompt of {}", row.n_prompt),
+            (tokens, 0) => format!("generate {tokens}"),
+            (tokens, depth) => format!("generate {tokens} after {depth}"),
+        };
         let index = self.tests.iter().position(|test| test.model == model && test.name == name).unwrap_or_else(|| {
             self.tests.push(Test {
                 model,
                 name,
                 is_prompt,
-                work_per_token: 0.0,
+                work_per_token: f64::NAN,
                 rates: vec![Vec::new(); self.names.len()],
             });
             self.tests.len() - 1
         });
         let test = &mut self.tests[index];
         test.rates[contestant].push(row.avg_ts);
-        if let Some(bytes) = row.weight_bytes_per_token {
+        // At depth the cache is read too, so the weights are no measure of the work.
+        if let Some(bytes) = row.weight_bytes_per_token.filter(|_| row.n_depth == 0) {
             test.work_per_token = if is_prompt { 2.0 * row.model_n_params } else { bytes };
         }
     }
@@ -113,7 +118,7 @@ mod tests {
             results.add(
                 Path::new("m.gguf"),
                 contestant,
-                &Row { n_prompt: 0, n_gen: 8, avg_ts, model_n_params: 1.0, weight_bytes_per_token },
+                &Row { n_prompt: 0, n_gen: 8, n_depth: 0, avg_ts, model_n_params: 1.0, weight_bytes_per_token },
             );
         }
         assert!(results.table().unwrap().contains("| m | generate 8 | 20.0 | 10.0: **1.50×** (1.00–4.00) | 75% |"));
