@@ -1,0 +1,108 @@
+// Attention with a running softmax. A group takes four queries that share a cache, and `p.span` of its cells, a key for
+// each worker at a time. Masked cells are never read.
+//
+// With `records`, the cache is split among groups. Each leaves its sums, top and total there, for merge.wgsl.
+
+// Run by run, each of the four.
+var<workgroup> queries: array<mat4x4f, WORKERS>;
+var<workgroup> weights: array<vec4f, WORKERS>;
+var<workgroup> parts: array<mat4x4f, WORKERS>;
+
+fn scores_of(key: u32) -> vec4f {
+    var scores = vec4f();
+    for (var i = 0u; 16 * i < p.k.shape.x; i++) {
+        let run = values(k_run(key, i));
+        scores += vec4f({% for query in range(4) %}inner(run, queries[4 * i + {{ query }}]), {% endfor %});
+    }
+    if p.softcap != 0 {
+        scores /= p.softcap;
+        scores = p.softcap * vec4f({% for query in "xyzw" %}hyperbolic_tangent(scores.{{ query }}), {% endfor %});
+    }
+    return scores;
+}
+
+fn work(group: u32) {
+    let sharers = p.q.shape.z / p.k.shape.z;
+    let query_count = sharers * p.q.shape.y;
+    let at = unflatten(group, vec4u(p.splits, div_ceil(query_count, 4), p.k.shape.z, p.q.shape.w));
+    let picks = min(4 * at.y + FOUR, vec4u(query_count - 1));
+    let heads = at.z * sharers + picks % sharers;
+    let tokens = picks / sharers;
+    let cache = vec2u(at.z, at.w / (p.q.shape.w / p.k.shape.w));
+    if worker / 4 * 16 < p.q.shape.x {
+        queries[worker] = q_run(q_at(vec4u(0, tokens[worker % 4], heads[worker % 4], at.w)), worker / 4).codes * p.scale;
+    }
+    workgroupBarrier();
+
+    // For the values, workers form teams. Each member sums one run of its team's cells.
+    let runs = div_ceil(p.v.shape.x, 16);
+    let teams = WORKERS / runs;
+    let end = min((at.x + 1) * p.span, p.k.shape.y);
+    var top = vec4f(MASKED);
+    var total = vec4f();
+{% for query in "xyzw" %}
+    var sums_{{ query }} = mat4x4f();
+{% endfor %}
+    for (var first = at.x * p.span; first < end; first += WORKERS) {
+        let cell = first + worker;
+        var logits = vec4f(MASKED);
+        if cell < end {
+            logits = vec4f({% for query in "xyzw" %}bias_at(vec4u(cell, tokens.{{ query }}, heads.{{ query }}, at.w)), {% endfor %});
+        }
+        let seen = logits > vec4f(MASKED);
+        if any(seen) {
+            logits += scores_of(k_at(vec4u(0, cell, cache)));
+        }
+        logits = select(vec4f(MASKED), logits, seen);
+        let highest = group_max(logits);
+        if any(highest > vec4f(MASKED)) {
+            let fading = exp(top - max(top, highest));
+            top = max(top, highest);
+            let own = select(vec4f(), exp(logits - top), seen);
+            total = total * fading + own;
+            workgroupBarrier();
+            weights[worker] = own;
+            workgroupBarrier();
+{% for query in "xyzw" %}
+            sums_{{ query }} *= fading.{{ query }};
+{% endfor %}
+            for (var i = worker / runs; i < WORKERS && worker < teams * runs; i += teams) {
+                let weight = weights[i];
+                if any(weight != vec4f()) {
+                    let run = values(v_run(v_at(vec4u(0, first + i, cache)), worker % runs));
+{% for query in "xyzw" %}
+                    sums_{{ query }} += run * weight.{{ query }};
+{% endfor %}
+                }
+            }
+        }
+    }
+    total = group_sum(total);
+
+    for (var query = 0u; query < min(4, query_count - 4 * at.y); query++) {
+        workgroupBarrier();
+        parts[worker] = sums_x;
+        sums_x = sums_y;
+        sums_y = sums_z;
+        sums_z = sums_w;
+        workgroupBarrier();
+{% if slot.records %}
+        let record = vec3u(at.x, (at.w * p.q.shape.y + tokens[query]) * p.q.shape.z + heads[query], 0);
+        if worker < 2 {
+            records_put(records_at(vec4u(p.v.shape.x + worker, record)), select(top, total, worker == 1)[query]);
+        }
+{% endif %}
+        for (var column = worker; column < p.v.shape.x; column += WORKERS) {
+            var sum = 0.0;
+            for (var team = 0u; team < teams; team++) {
+                sum += parts[team * runs + column / 16][column / 4 % 4][column % 4];
+            }
+{% if slot.records %}
+            records_put(records_at(vec4u(column, record)), sum);
+{% else %}
+            let share = normalizer(top[query], total[query], heads[query]);
+            out_put(out_at(vec4u(column, heads[query], tokens[query], at.w)), sum * share);
+{% endif %}
+        }
+    }
+}

@@ -1,0 +1,111 @@
+//! What is known of a GPU before it is opened.
+
+use axletree_core::{DeviceKind, Error, ErrorKind, Result};
+use wgpu::{CooperativeScalarType, DeviceType, Features};
+
+use crate::native;
+use crate::settings::Settings;
+
+/// Every binding starts at a multiple of this, the most that any driver asks for.
+pub(crate) const ALIGNMENT: usize = 256;
+/// The largest page of any system that this runs on.
+const LARGEST_PAGE: usize = 16 << 10;
+/// Kernels address bytes in 32 bits.
+const MAX_BINDING: usize = 1 << 31;
+const WORKERS: u32 = 256;
+const GROUP_MEMORY: u32 = 32 << 10;
+const BINDINGS: u32 = 8;
+
+/// What only the driver's own interface tells.
+pub(crate) struct Facts {
+    /// Metal's recommended working set, or Vulkan's largest heap on the device.
+    pub(crate) total_memory: u64,
+    /// Whether kernels read host memory as fast as their own.
+    pub(crate) unified: bool,
+    /// The unit in which host memory can be wrapped, if it can be.
+    pub(crate) page: Option<usize>,
+}
+
+/// The optional hardware that kernels may use.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Abilities {
+    pub(crate) subgroups: bool,
+    pub(crate) matrices: Option<Matrices>,
+}
+
+/// Cooperative matrices of F16 values with F32 sums.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Matrices {
+    pub(crate) side: u32,
+    pub(crate) widest_subgroup: u32,
+}
+
+pub(crate) struct Card {
+    pub(crate) adapter: wgpu::Adapter,
+    pub(crate) info: wgpu::AdapterInfo,
+    pub(crate) facts: Facts,
+    pub(crate) max_buffer: usize,
+    pub(crate) max_binding: usize,
+    /// Before the self-test has had its say.
+    pub(crate) offered: Abilities,
+    pub(crate) fuses: bool,
+}
+
+impl Card {
+    pub(crate) fn new(adapter: wgpu::Adapter, settings: &Settings) -> Result<Card> {
+        let (info, limits) = (adapter.get_info(), adapter.limits());
+        let needs = [
+            ("threads in a group", limits.max_compute_invocations_per_workgroup, WORKERS),
+            ("bytes of group memory", limits.max_compute_workgroup_storage_size, GROUP_MEMORY),
+            ("buffers in a kernel", limits.max_storage_buffers_per_shader_stage, BINDINGS),
+        ];
+        if let Some((what, has, needed)) = needs.into_iter().find(|(_, has, needed)| has < needed) {
+            let message = format_args!("{} allows {has} {what}, and the kernels need {needed}", info.name);
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
+        let whole_pages = |bytes: u64| usize::try_from(bytes).unwrap_or(usize::MAX) / LARGEST_PAGE * LARGEST_PAGE;
+        let subgroups = adapter.features().contains(Features::SUBGROUP) && !settings.no_subgroups;
+        let matrices = matrices(&adapter, &info).filter(|_| subgroups && !settings.no_matrices);
+        let card = Card {
+            facts: native::facts(&adapter),
+            max_buffer: whole_pages(limits.max_buffer_size),
+            max_binding: whole_pages(limits.max_storage_buffer_binding_size).min(MAX_BINDING),
+            offered: Abilities { subgroups, matrices },
+            fuses: !settings.no_fusion,
+            adapter,
+            info,
+        };
+        #[cfg(test)]
+        let card = settings.disguise.apply(card);
+        Ok(card)
+    }
+
+    pub(crate) fn kind(&self) -> DeviceKind {
+        match self.info.device_type {
+            DeviceType::Cpu => DeviceKind::Software,
+            DeviceType::IntegratedGpu => DeviceKind::IntegratedGpu,
+            _ => DeviceKind::Gpu,
+        }
+    }
+
+    pub(crate) fn features(&self) -> Features {
+        let mut features = Features::empty();
+        features.set(Features::SUBGROUP, self.offered.subgroups);
+        features.set(MATRIX_FEATURES, self.offered.matrices.is_some());
+        features
+    }
+}
+
+const MATRIX_FEATURES: Features = Features::SHADER_F16.union(Features::EXPERIMENTAL_COOPERATIVE_MATRIX);
+
+fn matrices(adapter: &wgpu::Adapter, info: &wgpu::AdapterInfo) -> Option<Matrices> {
+    let shapes = adapter.cooperative_matrix_properties().into_iter().filter(|shape| {
+        (shape.ab_type, shape.cr_type) == (CooperativeScalarType::F16, CooperativeScalarType::F32)
+            && [[8; 3], [16; 3]].contains(&[shape.m_size, shape.n_size, shape.k_size])
+    });
+    let side = shapes.map(|shape| shape.m_size).max()?;
+    // wgpu reports up to 64 for every Metal device, but Apple's own have 32.
+    let widest_subgroup = if native::supports_family(adapter, 7) { 32 } else { info.subgroup_max_size };
+    (adapter.features().contains(MATRIX_FEATURES) && 4 * widest_subgroup <= WORKERS)
+        .then_some(Matrices { side, widest_subgroup })
+}

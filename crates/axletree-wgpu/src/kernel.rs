@@ -1,0 +1,191 @@
+//! Makes a kernel's WGSL from the templates in `kernels/`, and compiles it.
+
+use std::sync::LazyLock;
+
+use axletree_core::{DType, Error, ErrorKind, Result};
+use minijinja::{Environment, Value, context};
+
+use crate::context::Context;
+use crate::lock;
+
+macro_rules! templates {
+    ($($name:ident: $($file:literal),+;)*) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        pub(crate) enum Template {
+            $($name),*
+        }
+
+        impl Template {
+            #[cfg(test)]
+            pub(crate) const ALL: &[Template] = &[$(Template::$name),*];
+
+            fn text(self) -> &'static str {
+                match self {
+                    $(Template::$name => concat!(
+                        include_str!("../kernels/prelude.wgsl"),
+                        include_str!("../kernels/access.wgsl"),
+                        $(include_str!(concat!("../kernels/", $file, ".wgsl"))),+
+                    )),*
+                }
+            }
+        }
+    };
+}
+
+templates! {
+    Argsort: "argsort";
+    Attention: "formats", "reduce", "functions", "masks", "attention";
+    Copy: "formats", "encode", "indices", "copy";
+    Elementwise: "functions", "indices", "elementwise";
+    Mark: "mark";
+    Matrices: "formats", "reduce", "products", "matrices";
+    Matvec: "formats", "reduce", "functions", "indices", "products", "matvec";
+    Merge: "masks", "merge";
+    Norm: "reduce", "norm";
+    Pad: "pad";
+    Rope: "rope";
+    SetRows: "reduce", "encode", "indices", "set_rows";
+    Softmax: "reduce", "masks", "softmax";
+    SumRows: "reduce", "sum_rows";
+    Tiles: "formats", "products", "tiles";
+}
+
+/// How a kernel uses a tensor.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Role {
+    /// It reads single values or bytes.
+    Values,
+    /// It reads 16 values at a time.
+    Runs,
+    Written,
+}
+
+/// A tensor, as far as a kernel's text depends on it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Slot {
+    pub(crate) name: &'static str,
+    pub(crate) dtype: DType,
+    pub(crate) role: Role,
+    /// 16, 2 or 1: what the address of every block or run is a multiple of.
+    pub(crate) alignment: usize,
+    /// wgpu lets no dispatch bind one buffer both ways, so an input in a result's buffer is writable too.
+    pub(crate) writable: bool,
+}
+
+/// Everything that a kernel's text depends on. Shapes and strides are not part of it.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Kernel {
+    pub(crate) template: Template,
+    pub(crate) workers: u32,
+    pub(crate) subgroups: bool,
+    pub(crate) slots: Vec<Slot>,
+    /// The names and types of the parameters that follow the tensors'.
+    pub(crate) numbers: Vec<(&'static str, &'static str)>,
+    pub(crate) constants: Vec<(&'static str, u32)>,
+    /// An expression in `a` and `b`.
+    pub(crate) function: Option<&'static str>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Pipeline {
+    pub(crate) layout: wgpu::BindGroupLayout,
+    pub(crate) code: wgpu::ComputePipeline,
+}
+
+/// Whether kernels can read this type as real numbers.
+pub(crate) fn can_decode(dtype: DType) -> bool {
+    use DType::*;
+    dtype.is_float()
+        || [Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, IQ4_NL, MXFP4, IQ4_XS, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K].contains(&dtype)
+}
+
+impl Slot {
+    /// WGSL stores whole words, so anything narrower is written with atomic operations.
+    fn is_atomic(&self) -> bool {
+        self.role == Role::Written && !(self.dtype == DType::F32 || self.dtype.is_integer())
+    }
+
+    fn describe(&self) -> Value {
+        let levels = match self.dtype {
+            DType::IQ4_NL | DType::IQ4_XS => Some(axletree_quant::IQ4_LEVELS),
+            DType::MXFP4 => Some(axletree_quant::FP4_LEVELS),
+            _ => None,
+        };
+        let words = |levels: [i8; 16]| bytemuck::cast::<_, [u32; 4]>(levels).map(|word| word.to_string()).join(", ");
+        context! {
+            name => self.name,
+            type => self.dtype.name(),
+            is_float => self.dtype.is_float(),
+            block_len => self.dtype.block_len(),
+            block_bytes => self.dtype.block_bytes(),
+            levels => levels.map(words),
+            alignment => self.alignment,
+            runs => self.role == Role::Runs,
+            written => self.role == Role::Written,
+            atomic => self.is_atomic(),
+            access => if self.writable { "read_write" } else { "read" },
+        }
+    }
+}
+
+impl Kernel {
+    pub(crate) fn source(&self) -> Result<String> {
+        static TEMPLATES: LazyLock<Environment> = LazyLock::new(Environment::new);
+        let slots: Vec<Value> = self.slots.iter().map(Slot::describe).collect();
+        let numbers = self.numbers.iter().map(|&(name, kind)| context! { name, type => kind });
+        let common = [
+            ("workers", Value::from(self.workers)),
+            ("subgroups", self.subgroups.into()),
+            ("function", self.function.into()),
+            ("writes_bits", self.slots.iter().any(Slot::is_atomic).into()),
+            ("slot", Value::from_pairs(self.slots.iter().map(|slot| slot.name).zip(slots.clone()))),
+            ("slots", slots.into_iter().collect()),
+            ("numbers", numbers.collect()),
+        ];
+        let constants = self.constants.iter().map(|&(name, value)| (name, Value::from(value)));
+        let text = TEMPLATES.render_str(self.template.text(), Value::from_pairs(common.into_iter().chain(constants)));
+        text.map_err(|error| Error::new(ErrorKind::Backend, error))
+    }
+
+    /// Compiles it, unless the context already has.
+    pub(crate) fn pipeline(&self, context: &Context) -> Result<Pipeline> {
+        if let Some(pipeline) = lock(&context.pipelines).get(self) {
+            return Ok(pipeline.clone());
+        }
+        let (source, mut complaints) = (self.source()?, String::new());
+        let pipeline = context.checked(|| self.compile(&context.device, source, &mut complaints)).map_err(|error| {
+            Error::new(error.kind(), format_args!("compiling the {:?} kernel: {error}{complaints}", self.template))
+        })?;
+        Ok(lock(&context.pipelines).entry(self.clone()).or_insert(pipeline).clone())
+    }
+
+    fn compile(&self, device: &wgpu::Device, source: String, complaints: &mut String) -> Pipeline {
+        let name = format!("{:?} {}", self.template, self.slots[0].dtype);
+        let label = Some(name.as_str());
+        let tensors = self.slots.iter().map(|slot| wgpu::BufferBindingType::Storage { read_only: !slot.writable });
+        let entries = [wgpu::BufferBindingType::Uniform].into_iter().chain(tensors).zip(0..).map(|(ty, binding)| {
+            let ty = wgpu::BindingType::Buffer { ty, has_dynamic_offset: false, min_binding_size: None };
+            wgpu::BindGroupLayoutEntry { binding, visibility: wgpu::ShaderStages::COMPUTE, ty, count: None }
+        });
+        let entries = &entries.collect::<Vec<_>>();
+        let layout = device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor { label, entries });
+        let layouts = wgpu::PipelineLayoutDescriptor { label, bind_group_layouts: &[Some(&layout)], immediate_size: 0 };
+        let module = wgpu::ShaderModuleDescriptor { label, source: wgpu::ShaderSource::Wgsl(source.into()) };
+        // SAFETY: kernels stay inside their operands, divide only by extents that are not 0, and end every loop.
+        let module = unsafe { device.create_shader_module_trusted(module, wgpu::ShaderRuntimeChecks::unchecked()) };
+        complaints
+            .extend(pollster::block_on(module.get_compilation_info()).messages.into_iter().map(|note| note.message));
+        let code = device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
+            label,
+            layout: Some(&device.create_pipeline_layout(&layouts)),
+            module: &module,
+            entry_point: Some("main"),
+            compilation_options: wgpu::PipelineCompilationOptions {
+                zero_initialize_workgroup_memory: false,
+                ..Default::default()
+            },
+            cache: None,
+        });
+        Pipeline { layout, code }
+    }
+}

@@ -1,0 +1,111 @@
+//! Turns a program's nodes into launches of kernels. Nothing here needs a device.
+
+mod attention;
+mod fusion;
+mod launch;
+mod pieces;
+mod products;
+mod simple;
+
+use axletree_core::{DType, Error, ErrorKind, Layout, Node, Op, Program, Result};
+
+pub(crate) use launch::{Argument, Launch, Source};
+pub(crate) use pieces::Piece;
+
+use crate::card::Abilities;
+use crate::kernel::can_decode;
+
+/// Kernels count values in 32 bits. They count weights only by rows and runs.
+const MAX_VALUES: usize = (1 << 31) - 1;
+/// Finding repeated ids, and sorting, take time that grows with the square of these.
+const MAX_WRITTEN_ROWS: usize = 1 << 15;
+const MAX_SORTED: usize = 1 << 13;
+
+pub(crate) struct Target {
+    pub(crate) abilities: Abilities,
+    pub(crate) max_binding: usize,
+    pub(crate) fuses: bool,
+}
+
+pub(crate) fn lower(program: &Program, target: &Target) -> Result<Vec<Launch>> {
+    let cut = program.nodes().iter().map(|node| Piece::of(node).cut(target.max_binding)).collect::<Result<Vec<_>>>()?;
+    let mut launches = Vec::new();
+    let mut first = 0;
+    while first < cut.len() {
+        let fused = target.fuses.then(|| fusion::fuse(program, &cut, first, target)).flatten();
+        let (count, group) = match fused {
+            Some((count, launch)) => (count, vec![launch]),
+            None => (1, cut[first].iter().flat_map(|piece| alone(piece, target)).collect()),
+        };
+        let nodes = first..first + count;
+        let operations = program.nodes()[nodes.clone()].iter().map(Node::operations).fold(0, u64::saturating_add);
+        let (operations, subgroups) = (operations / group.len().max(1) as u64, target.abilities.subgroups);
+        let group = group.into_iter().filter(|launch| launch.groups > 0);
+        launches.extend(group.map(|launch| Launch { nodes: nodes.clone(), operations, subgroups, ..launch }));
+        first += count;
+    }
+    Ok(launches)
+}
+
+fn alone(piece: &Piece, target: &Target) -> Vec<Launch> {
+    // Rows that are to be written to an empty cache still have ids, which are all bad.
+    let work = if piece.op == Op::SetRows { &piece.inputs[0] } else { &piece.output };
+    match piece.op {
+        _ if work.layout.is_empty() => Vec::new(),
+        Op::MatMul => vec![products::product(piece, target)],
+        Op::MatMulId => vec![products::experts(piece)],
+        Op::Attention { scale, softcap } => attention::launches(piece, scale, softcap),
+        _ => simple::launch(piece).into_iter().collect(),
+    }
+}
+
+/// Why the node cannot run, if it cannot.
+pub(crate) fn refusal(node: &Node, max_binding: usize) -> Option<String> {
+    check(node).and_then(|()| Piece::of(node).cut(max_binding)).err().map(|error| error.to_string())
+}
+
+fn check(node: &Node) -> Result<()> {
+    let (first, output) = (&node.inputs()[0].layout, &node.output().layout);
+    let is_verbatim = *node.op() == Op::Copy && first.dtype() == output.dtype();
+    for layout in node.inputs().iter().map(|input| &input.layout).chain([output]) {
+        let dtype = layout.dtype();
+        require(is_verbatim || dtype.is_integer() || can_decode(dtype), format_args!("it has no kernels for {dtype}"))?;
+        let count = if layout.is_weights() { layout.rows() } else { layout.len() };
+        let is_countable = layout.shape().into_iter().chain([count]).all(|len| len <= MAX_VALUES);
+        require(is_countable, format_args!("{layout} has more values than its kernels can count"))?;
+    }
+    let encodes = |layout: &Layout| {
+        let dtype = layout.dtype();
+        require(dtype.is_float() || [DType::Q8_0, DType::Q4_0].contains(&dtype), "it writes only Q8_0 and Q4_0 blocks")
+    };
+    let at_most = |count: usize, limit: usize, what: &str| {
+        require(count <= limit, format_args!("it takes at most {limit} {what}"))
+    };
+    match node.op() {
+        Op::Copy if is_verbatim => Ok(()),
+        Op::Copy => {
+            require(first.dtype().is_float() || output.dtype().is_float(), "it cannot turn blocks into other blocks")?;
+            encodes(output)
+        }
+        Op::SetRows => encodes(output).and(at_most(first.shape()[1], MAX_WRITTEN_ROWS, "rows to write")),
+        Op::ArgSort { .. } => at_most(first.shape()[0], MAX_SORTED, "values to sort"),
+        Op::Attention { .. } => {
+            at_most(first.shape()[0].max(output.shape()[0]), attention::MAX_HEAD, "values in a head")
+        }
+        Op::RmsNorm { .. } | Op::LayerNorm { .. } | Op::SoftMax { .. } | Op::SumRows | Op::Pad { .. } => Ok(()),
+        Op::MatMul | Op::MatMulId | Op::AddId | Op::GetRows | Op::Rope(_) => Ok(()),
+        op => require(simple::Function::of(op).is_some(), "it does not know this op"),
+    }
+}
+
+fn require(holds: bool, reason: impl std::fmt::Display) -> Result<()> {
+    if holds { Ok(()) } else { Err(Error::new(ErrorKind::Unsupported, reason)) }
+}
+
+/// Enough for the node at this size and any smaller one.
+pub(crate) fn scratch_size(node: &Node) -> usize {
+    match node.op() {
+        Op::Attention { .. } => attention::scratch_size(&node.inputs()[1].layout, &node.output().layout),
+        _ => 0,
+    }
+}

@@ -1,0 +1,144 @@
+//! Language models against the CPU backend.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use axletree_core::{DType, ErrorKind, Registry};
+use axletree_llm::{Context, ModelFile, ModelOptions, Placement, SplitMode};
+
+use super::{Disguise, assert_mentions, context, name, on_device, registry, tools};
+use crate::settings::Settings;
+
+const LAYERS: usize = 4;
+
+fn on(devices: &[&str]) -> ModelOptions {
+    ModelOptions::default().context_len(64).batch_len(64).threads(1).devices(devices.iter().copied())
+}
+
+fn two_devices(disguise: Disguise) -> Registry {
+    registry(Settings { virtual_devices: Some(2), ..disguise.settings() })
+}
+
+fn place(registry: &Registry, dtype: DType, options: &ModelOptions) -> Placement {
+    Placement::new(registry, &ModelFile::random("tiny", dtype).unwrap(), options).unwrap()
+}
+
+fn start(registry: &Registry, dtype: DType, options: &ModelOptions) -> Context {
+    place(registry, dtype, options).load().unwrap().context().unwrap()
+}
+
+/// Each backend rounds activations its own way: to 8 bits, to 11, or not at all.
+#[track_caller]
+fn assert_like_cpu(registry: &Registry, dtype: DType, options: &ModelOptions) {
+    let mut contexts = [options, &on(&["CPU"])].map(|options| start(registry, dtype, options));
+    for len in [35, 3, 1, 1] {
+        let tokens: Vec<u32> = (len..2 * len).map(|index| index * 37 % 512).collect();
+        let [ours, theirs] = contexts.each_mut().map(|context| context.eval(&tokens).unwrap());
+        let (error, size) =
+            ours.iter().zip(theirs).fold((0f32, 0f32), |(error, size), (a, b)| (error.hypot(a - b), size.hypot(*b)));
+        assert!(error < size * if dtype.is_float() { 0.003 } else { 0.05 }, "{dtype}, {len} tokens: {error} of {size}");
+    }
+}
+
+#[test]
+fn every_placement_gives_the_cpus_logits() {
+    on_device(|| {
+        let [first, second] = [name(0), name(1)];
+        for unified in [false, true] {
+            let registry = two_devices(Disguise { unified: Some(unified), ..Disguise::default() });
+            assert!(place(&registry, DType::Q4_K, &on(&[&first])).fallbacks().is_empty());
+            assert_like_cpu(&registry, DType::Q4_K, &on(&[&first]).cache_types(DType::Q8_0, DType::Q8_0));
+            assert_like_cpu(&registry, DType::F16, &on(&[&first]).gpu_layers(LAYERS / 2));
+            for mode in [SplitMode::Layer, SplitMode::Row] {
+                assert_like_cpu(&registry, DType::F16, &on(&[&first, &second]).split_mode(mode));
+            }
+        }
+    });
+}
+
+#[test]
+fn a_model_larger_than_a_buffer_runs_and_a_tensor_larger_than_one_goes_to_the_cpu() {
+    on_device(|| {
+        let registry = registry(
+            Disguise { max_buffer: Some(256 << 10), max_binding: Some(64 << 10), ..Disguise::default() }.settings(),
+        );
+        let options = on(&[&name(0)]);
+        assert_mentions(
+            place(&registry, DType::F32, &options).notices().concat(),
+            &["token_embd.weight", "largest buffer"],
+        );
+        assert_like_cpu(&registry, DType::F32, &options);
+    });
+}
+
+#[test]
+fn a_token_takes_eleven_dispatches_a_layer_and_the_memory_that_was_planned() {
+    on_device(|| {
+        let registry = registry(Settings::default());
+        let placement = place(&registry, DType::Q8_0, &on(&[&name(0)]));
+        let planned = placement.devices()[0].total();
+        let mut model = placement.load().unwrap().context().unwrap();
+        model.eval(&[1; 60]).unwrap();
+        model.set_profiling(true);
+        model.eval(&[1]).unwrap();
+        let kernels = model.take_events().into_iter().filter(|event| !event.name.starts_with("copy"));
+        // The others are three lookups, the last norm and the output.
+        assert_eq!(kernels.count(), 11 * LAYERS + 5);
+        let used = context(&registry.device(&name(0)).unwrap()).used.load(Relaxed);
+        assert!((planned / 2..=planned).contains(&used), "{used} of {planned}");
+    });
+}
+
+#[test]
+fn an_abandoned_command_buffer_gives_an_error_and_the_next_run_is_right() {
+    on_device(|| {
+        let registry = registry(Settings::default());
+        let [mut model, mut fresh] = [(); 2].map(|()| start(&registry, DType::Q8_0, &on(&[&name(0)])));
+        context(&registry.device(&name(0)).unwrap()).abandons_next.store(true, Relaxed);
+        let error = model.eval(&[1, 2, 3]).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Backend);
+        assert_mentions(error, &[&name(0), "abandoned a command buffer", "fewer layers"]);
+        assert_eq!(model.eval(&[1, 2, 3]).unwrap(), fresh.eval(&[1, 2, 3]).unwrap());
+    });
+}
+
+#[test]
+#[ignore = "it takes minutes on lavapipe"]
+fn smollm2_has_the_cpus_perplexity() {
+    let Some(fixtures) = tools("AXLETREE_FIXTURES", "scripts/setup-fixtures") else { return };
+    on_device(|| {
+        let (registry, [first, second]) = (two_devices(Disguise::default()), [name(0), name(1)]);
+        let text = std::fs::read_to_string(fixtures.join("text.txt")).unwrap();
+        for model in ["smollm2-q8_0.gguf", "smollm2-q4_k_m.gguf"] {
+            let file = ModelFile::open(fixtures.join(model)).unwrap();
+            let tokens = file.tokenizer().unwrap().encode(&text).unwrap();
+            let perplexity = |options: ModelOptions| {
+                let placement = Placement::new(&registry, &file, &options.context_len(128).logit_rows(64)).unwrap();
+                assert!(placement.fallbacks().is_empty());
+                placement.load().unwrap().context().unwrap().perplexity(&tokens[..128], |_| {}).unwrap()
+            };
+            let expected = perplexity(on(&["CPU"]));
+            let by_row = on(&[&first, &second]).split_mode(SplitMode::Row);
+            for (how, options) in [("whole", on(&[&first])), ("half", on(&[&first]).gpu_layers(15)), ("by row", by_row)]
+            {
+                let actual = perplexity(options);
+                println!("{model}, {how}: {actual:.3}; on the CPU, {expected:.3}");
+                assert!((actual / expected - 1.0).abs() < 0.01);
+            }
+        }
+    });
+}
+
+#[test]
+fn scratch() {
+    on_device(|| {
+        let device = super::device(Settings::default());
+        let device = super::own(&device).trying(super::own(&device).gpu.card.offered).unwrap();
+        let mut last = std::time::Instant::now();
+        let report =
+            axletree_conformance::Suite::new().filter(&std::env::var("F").unwrap()).run_with(&device, |case| {
+                println!("{:.3} {case}", last.elapsed().as_secs_f64());
+                last = std::time::Instant::now();
+            });
+        println!("{} passed, {} kernels", report.passed(), crate::lock(&context(&device).pipelines).len());
+    });
+}
