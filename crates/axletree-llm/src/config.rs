@@ -4,6 +4,7 @@ use axletree_core::Result;
 
 use crate::errors::{invalid_model, unsupported};
 use crate::rope::Rope;
+use crate::text::vocabulary::MAX_TOKENS;
 
 const MAX_LAYERS: usize = 1024;
 const MAX_WIDTH: usize = 1 << 22;
@@ -65,7 +66,7 @@ impl Config {
             ("number of key and value heads", self.kv_heads, self.heads),
             ("head length", self.head_len, MAX_HEAD_LEN),
             ("number of rotated dimensions", self.rope.dimensions, self.head_len),
-            ("vocabulary size", self.vocabulary_len, MAX_WIDTH),
+            ("vocabulary size", self.vocabulary_len, MAX_TOKENS),
             ("context length", self.trained_context_len, MAX_CONTEXT_LEN),
         ];
         if let Some((what, size, limit)) = sizes.into_iter().find(|&(_, size, limit)| !(1..=limit).contains(&size)) {

@@ -27,3 +27,11 @@ pub(crate) fn io_error(action: &str, path: &Path, error: &io::Error) -> Error {
     let kind = if error.kind() == io::ErrorKind::NotFound { ErrorKind::NotFound } else { ErrorKind::Io };
     Error::new(kind, format!("cannot {action} {}: {error}", path.display()))
 }
+
+pub(crate) fn not_a_number() -> Error {
+    invalid_model("the model's output is not a number; its file may be damaged")
+}
+
+pub(crate) fn missing_tensor(name: &str) -> Error {
+    invalid_model(format!("the tensor {name} is missing"))
+}

@@ -2,7 +2,7 @@
 
 use axletree_core::Result;
 
-use crate::errors::invalid_model;
+use crate::errors::not_a_number;
 use crate::{Context, Message, Sample, TextStream};
 
 /// The text that a model writes. Each item is what one token adds, which may be nothing; `take` limits the tokens.
@@ -89,7 +89,7 @@ impl<S: Sample> Generation<'_, S> {
         let logits = self.context.last_logits();
         let token = self.sampler.sample(logits);
         if logits.get(token as usize).is_some_and(|logit| !logit.is_finite()) {
-            return Err(invalid_model("the model's output is not a number; its file may be damaged"));
+            return Err(not_a_number());
         }
         let tokenizer = self.context.model().tokenizer()?;
         if tokenizer.is_stop(token) {

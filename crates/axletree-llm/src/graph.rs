@@ -34,7 +34,7 @@ pub(crate) fn build(inventory: &Inventory, memories: &[BufferType]) -> Result<(G
     let batch_len = graph.variable("the batch length", inventory.batch_len);
     let visible_len = graph.variable("the cache length", inventory.cache_len());
     let logit_rows = graph.variable("the number of logit rows", inventory.logit_rows);
-    let rope_divisors = match config.rope.divisors() {
+    let rope_divisors = match config.rope.divisors(inventory.context_len) {
         Some(divisors) => Some((graph.input("rope divisors", DType::F32, [divisors.len()])?, divisors)),
         None => None,
     };

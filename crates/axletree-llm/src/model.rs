@@ -24,8 +24,7 @@ struct Inner {
 }
 
 impl Model {
-    /// Allocates the weights as planned, and reads them.
-    pub fn load(placement: Placement) -> Result<Model> {
+    pub(crate) fn load(placement: Placement) -> Result<Model> {
         let weights = placement.allocate(0..placement.inventory().weight_count())?;
         fill(&placement, &weights)?;
         Ok(Model(Arc::new(Inner { placement, weights })))

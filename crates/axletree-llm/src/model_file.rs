@@ -11,7 +11,7 @@ use crate::config::Config;
 use crate::errors::{invalid_model, not_found, unsupported};
 use crate::files::MappedFile;
 use crate::stored::StoredTensors;
-use crate::weights::{OUTPUT, Weight, match_slots};
+use crate::weights::{EMBEDDINGS, OUTPUT, Weight, match_slots};
 use crate::{Tokenizer, checkpoint, gguf, random};
 
 /// A model on disk whose header has been read and checked. Opening one reads no weights. Clones are cheap.
@@ -111,13 +111,6 @@ impl ModelFile {
     }
 }
 
-impl Tokenizer {
-    /// The tokenizer of a GGUF file, which need not hold a model that can be run.
-    pub fn from_gguf(path: impl AsRef<Path>) -> Result<Tokenizer> {
-        gguf_tokenizer(&MappedFile::open(path.as_ref())?)
-    }
-}
-
 fn gguf_tokenizer(file: &MappedFile) -> Result<Tokenizer> {
     gguf::Header::parse(file.bytes())
         .and_then(|header| Tokenizer::new(gguf::read_vocabulary(&header.metadata)?))
@@ -135,7 +128,10 @@ fn open_checkpoint(folder: &Path) -> Result<(Config, StoredTensors)> {
     let (config, is_tied) = checkpoint::read_config(folder)?;
     let mut tensors = checkpoint::read_tensors(folder)?;
     if is_tied {
-        tensors.remove(OUTPUT);
+        // A writer stores shared weights under either name, or under both.
+        if let Some(output) = tensors.remove(OUTPUT) {
+            tensors.entry(EMBEDDINGS.to_owned()).or_insert(output);
+        }
     } else if !tensors.contains_key(OUTPUT) {
         return Err(
             invalid_model("lm_head.weight is missing, and tie_word_embeddings is not set").context(folder.display())

@@ -3,7 +3,7 @@
 use axletree_core::Result;
 
 use crate::Context;
-use crate::errors::invalid_input;
+use crate::errors::{invalid_input, not_a_number};
 
 impl Context {
     /// The perplexity of `tokens`, as llama.cpp scores it: they are cut into chunks as long as the context, and the
@@ -29,6 +29,9 @@ impl Context {
                     count += 1;
                 }
             })?;
+            if total.is_nan() {
+                return Err(not_a_number());
+            }
             report((total / f64::from(count)).exp());
         }
         Ok((total / f64::from(count)).exp())

@@ -17,6 +17,8 @@ pub(crate) struct Rope {
     pub(crate) magnitude: f32,
     /// Further divisors, one per frequency, as GGUF files store Llama 3's scaling.
     pub(crate) stored_divisors: Option<Vec<f32>>,
+    /// LongRoPE: what takes their place in a context longer than this.
+    pub(crate) long_divisors: Option<(usize, Vec<f32>)>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -25,6 +27,12 @@ pub(crate) enum Scaling {
     Linear { factor: f32 },
     Llama3 { factor: f32, low_turns: f32, high_turns: f32, original_len: usize },
     Yarn { factor: f32, fast_turns: f32, slow_turns: f32, original_len: usize, truncate: bool },
+}
+
+impl Scaling {
+    pub(crate) fn linear(factor: f32) -> Scaling {
+        if factor == 1.0 { Scaling::None } else { Scaling::Linear { factor } }
+    }
 }
 
 pub(crate) const DEFAULT_BASE: f32 = 10_000.0;
@@ -38,27 +46,52 @@ pub(crate) fn yarn_magnitude(factor: f32, strength: f32) -> f32 {
 
 impl Rope {
     pub(crate) fn plain(interleaved: bool, dimensions: usize, base: f32) -> Self {
-        Rope { interleaved, dimensions, base, scaling: Scaling::None, magnitude: 1.0, stored_divisors: None }
+        Rope {
+            interleaved,
+            dimensions,
+            base,
+            scaling: Scaling::None,
+            magnitude: 1.0,
+            stored_divisors: None,
+            long_divisors: None,
+        }
     }
 
     pub(crate) fn check(&self) -> Result<()> {
         let positive = |value: f32| value.is_finite() && value > 0.0;
-        let fits = self.stored_divisors.as_ref().is_none_or(|stored| stored.len() == self.dimensions / 2);
+        let is_sound_at = |context_len| {
+            self.stored_at(context_len).is_none_or(|stored| stored.len() == self.dimensions / 2)
+                && self.divisors(context_len).into_iter().flatten().all(positive)
+        };
         let is_sound = self.dimensions.is_multiple_of(2)
             && positive(self.base)
             && positive(self.magnitude)
-            && fits
-            && self.divisors().into_iter().flatten().all(positive);
-        if is_sound { Ok(()) } else { Err(invalid_model(format!("the rope settings are not usable: {self:?}"))) }
+            && is_sound_at(0)
+            && is_sound_at(usize::MAX);
+        let Rope { dimensions, base, scaling, magnitude, .. } = self;
+        is_sound.then_some(()).ok_or_else(|| {
+            invalid_model(format!(
+                "the rope needs an even number of dimensions ({dimensions}), one divisor for each pair, and a positive \
+                base ({base}), magnitude ({magnitude}) and scaling ({scaling:?})"
+            ))
+        })
     }
 
-    /// What each frequency is divided by, if any is.
-    pub(crate) fn divisors(&self) -> Option<Vec<f32>> {
+    /// What each frequency is divided by in a context of this size, if any is.
+    pub(crate) fn divisors(&self, context_len: usize) -> Option<Vec<f32>> {
+        let stored = self.stored_at(context_len);
         if self.scaling == Scaling::None {
-            return self.stored_divisors.clone();
+            return stored.cloned();
         }
-        let stored = |pair: usize| self.stored_divisors.as_ref().map_or(1.0, |stored| stored[pair]);
+        let stored = |pair: usize| stored.map_or(1.0, |stored| stored[pair]);
         Some((0..self.dimensions / 2).map(|pair| self.divisor(pair as f64) as f32 * stored(pair)).collect())
+    }
+
+    fn stored_at(&self, context_len: usize) -> Option<&Vec<f32>> {
+        match &self.long_divisors {
+            Some((original_len, long)) if context_len > *original_len => Some(long),
+            _ => self.stored_divisors.as_ref(),
+        }
     }
 
     fn divisor(&self, pair: f64) -> f64 {
@@ -91,7 +124,7 @@ mod tests {
     #[test]
     fn llama3_keeps_fast_frequencies_and_stretches_slow_ones() {
         let scaling = Scaling::Llama3 { factor: 32.0, low_turns: 1.0, high_turns: 4.0, original_len: 8192 };
-        let divisors = Rope { scaling, ..Rope::plain(false, 64, 500_000.0) }.divisors().unwrap();
+        let divisors = Rope { scaling, ..Rope::plain(false, 64, 500_000.0) }.divisors(0).unwrap();
         assert!(divisors[..15].iter().all(|&divisor| divisor == 1.0));
         assert!(divisors[14..19].is_sorted_by(|a, b| a < b));
         assert!(divisors[18..].iter().all(|&divisor| divisor == 32.0));

@@ -93,6 +93,13 @@ impl Sampler {
     }
 }
 
+/// One sampler can serve several generations, which then continue its random sequence.
+impl Sample for &mut Sampler {
+    fn sample(&mut self, logits: &[f32]) -> u32 {
+        Sampler::sample(self, logits)
+    }
+}
+
 impl Sample for Sampler {
     fn sample(&mut self, logits: &[f32]) -> u32 {
         let count = match self.top_k {

@@ -4,7 +4,7 @@ use axletree_core::{Layout, Result};
 use axletree_quant::DType;
 
 use crate::config::{Architecture, Config};
-use crate::errors::{invalid_model, unsupported};
+use crate::errors::{invalid_model, missing_tensor, unsupported};
 use crate::stored::{StoredTensor, StoredTensors};
 
 pub(crate) const EMBEDDINGS: &str = "token_embd.weight";
@@ -98,7 +98,7 @@ pub(crate) fn match_slots(config: &Config, mut tensors: StoredTensors) -> Result
                 return Err(invalid_model(format!("tensor {name} cannot have the type {}", stored.dtype)));
             }
             Some(stored) => weights.push(Weight { name, stage, stored }),
-            None if is_required => return Err(invalid_model(format!("the tensor {name} is missing"))),
+            None if is_required => return Err(missing_tensor(&name)),
             None => {}
         }
     }

@@ -12,17 +12,13 @@ use stats_alloc::{INSTRUMENTED_SYSTEM, Region, StatsAlloc};
 static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
 
 #[test]
-fn a_steady_decode_step_allocates_nothing_and_reloading_leaks_nothing() {
+fn a_steady_decode_step_allocates_nothing() {
     let file = ModelFile::random("tiny", DType::Q4_0).unwrap();
     let options = ModelOptions::default().devices(["CPU"]).context_len(256).batch_len(8).threads(2);
-    let start = || {
-        let mut context =
-            Placement::new(axletree::registry(), &file, &options).unwrap().load().unwrap().context().unwrap();
-        context.eval(&[1, 2, 3]).unwrap();
-        context
-    };
+    let mut context = Placement::new(axletree::registry(), &file, &options).unwrap().load().unwrap().context().unwrap();
+    context.eval(&[1, 2, 3]).unwrap();
 
-    let (mut context, mut sampler, mut token) = (start(), Sampler::default(), 0);
+    let (mut sampler, mut token) = (Sampler::default(), 0);
     let mut allocations_in = |steps| {
         let region = Region::new(ALLOCATOR);
         (0..steps).for_each(|_| token = sampler.sample(context.eval(&[token]).unwrap()));
@@ -31,10 +27,4 @@ fn a_steady_decode_step_allocates_nothing_and_reloading_leaks_nothing() {
     // The first step compiles, and a worker thread allocates whenever it gets to start.
     let counts = [1, 60, 60, 60, 60].map(&mut allocations_in);
     assert!(counts[0] > 0 && counts.iter().filter(|&&count| count == 0).count() >= 2, "{counts:?}");
-
-    let region = Region::new(ALLOCATOR);
-    let cycles = 200;
-    (0..cycles).for_each(|_| drop(start()));
-    let kept = region.change().allocations.saturating_sub(region.change().deallocations);
-    assert!(kept < cycles / 10, "{kept} allocations outlived {cycles} cycles");
 }

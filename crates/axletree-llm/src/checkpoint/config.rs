@@ -12,6 +12,10 @@ use crate::errors::{invalid_model, unsupported};
 use crate::files::read_json;
 use crate::rope::{DEFAULT_BASE, Rope, Scaling, YARN_FAST_TURNS, YARN_SLOW_TURNS, yarn_magnitude};
 
+/// What `transformers` assumes for a Llama whose file leaves these out.
+const DEFAULT_CONTEXT_LEN: usize = 2048;
+const DEFAULT_EPSILON: f32 = 1e-6;
+
 #[derive(Deserialize)]
 struct ConfigFile {
     num_hidden_layers: usize,
@@ -21,9 +25,11 @@ struct ConfigFile {
     num_key_value_heads: Option<usize>,
     head_dim: Option<usize>,
     vocab_size: usize,
-    #[serde(alias = "max_sequence_length")]
-    max_position_embeddings: usize,
-    rms_norm_eps: f32,
+    max_position_embeddings: Option<usize>,
+    /// The first Llama's spelling. Some files have both.
+    max_sequence_length: Option<usize>,
+    original_max_position_embeddings: Option<usize>,
+    rms_norm_eps: Option<f32>,
     sliding_window: Option<usize>,
     tie_word_embeddings: Option<bool>,
     rope_theta: Option<f32>,
@@ -48,6 +54,8 @@ struct RopeParameters {
     attention_factor: Option<f32>,
     mscale: Option<f32>,
     mscale_all_dim: Option<f32>,
+    short_factor: Option<Vec<f32>>,
+    long_factor: Option<Vec<f32>>,
     #[serde(flatten)]
     others: BTreeMap<String, Value>,
 }
@@ -68,12 +76,15 @@ fn parse(json: Value) -> Result<(Config, bool)> {
     let file = ConfigFile::deserialize(&json).map_err(|error| invalid_model(error.to_string()))?;
     let heads = file.num_attention_heads;
     let head_len = file.head_dim.or(file.hidden_size.checked_div(heads)).unwrap_or(0);
-    let parameters = file.rope_scaling.or(file.rope_parameters).unwrap_or_default();
+    let context_len = file.max_position_embeddings.or(file.max_sequence_length).unwrap_or(DEFAULT_CONTEXT_LEN);
+    let mut parameters = file.rope_scaling.or(file.rope_parameters).unwrap_or_default();
+    parameters.original_max_position_embeddings =
+        parameters.original_max_position_embeddings.or(file.original_max_position_embeddings);
     let base = (parameters.rope_theta)
         .or(json["rope_parameters"]["rope_theta"].as_f64().map(|base| base as f32))
         .or(file.rope_theta);
     let mut rope = Rope::plain(false, head_len, base.unwrap_or(DEFAULT_BASE));
-    parameters.apply(file.max_position_embeddings, &mut rope)?;
+    parameters.apply(context_len, &mut rope)?;
     let config = Config {
         architecture,
         layers: file.num_hidden_layers,
@@ -83,8 +94,8 @@ fn parse(json: Value) -> Result<(Config, bool)> {
         kv_heads: file.num_key_value_heads.unwrap_or(heads),
         head_len,
         vocabulary_len: file.vocab_size,
-        trained_context_len: file.max_position_embeddings,
-        norm_epsilon: file.rms_norm_eps,
+        trained_context_len: context_len,
+        norm_epsilon: file.rms_norm_eps.unwrap_or(DEFAULT_EPSILON),
         sliding_window: file.sliding_window.filter(|&window| is_mistral && window > 0),
         rope,
     };
@@ -121,14 +132,20 @@ impl RopeParameters {
         if let Some((key, value)) = self.others.iter().find(|(key, value)| !is_neutral(key, value)) {
             return Err(unsupported(format!("the rope parameter {key} = {value} is not supported")));
         }
-        let require = |value: Option<f32>, key: &str| {
-            value.ok_or_else(|| invalid_model(format!("the rope parameter {key} is missing")))
-        };
         let factor = require(self.factor, "factor");
         let original_len = self.original_max_position_embeddings.unwrap_or(context_len);
         rope.scaling = match self.rope_type.or(self.old_type).as_deref().unwrap_or("default") {
-            "default" => Scaling::None,
-            "linear" => Scaling::Linear { factor: factor? },
+            // Dynamic scaling changes nothing within the length that the model was trained for.
+            "default" | "dynamic" => Scaling::None,
+            "linear" => Scaling::linear(factor?),
+            "longrope" | "su" => {
+                let factor = self.factor.unwrap_or(context_len as f32 / original_len as f32);
+                let magnitude = (1.0 + factor.max(1.0).log(original_len as f32)).sqrt();
+                rope.magnitude = self.attention_factor.unwrap_or(magnitude);
+                rope.stored_divisors = Some(require(self.short_factor, "short_factor")?);
+                rope.long_divisors = Some((original_len, require(self.long_factor, "long_factor")?));
+                Scaling::None
+            }
             "llama3" => Scaling::Llama3 {
                 factor: factor?,
                 low_turns: require(self.low_freq_factor, "low_freq_factor")?,
@@ -150,10 +167,17 @@ impl RopeParameters {
                     truncate: self.truncate.unwrap_or(true),
                 }
             }
-            other => return Err(unsupported(format!("rope_type is {other:?}; default, linear, llama3 and yarn work"))),
+            other => {
+                let known = "default, dynamic, linear, llama3, longrope and yarn";
+                return Err(unsupported(format!("rope_type is {other:?}; {known} work")));
+            }
         };
         Ok(())
     }
+}
+
+fn require<T>(value: Option<T>, key: &str) -> Result<T> {
+    value.ok_or_else(|| invalid_model(format!("the rope parameter {key} is missing")))
 }
 
 #[cfg(test)]
@@ -180,6 +204,22 @@ mod tests {
     }
 
     #[test]
+    fn the_first_llamas_keys_are_read() {
+        let read = |extra| parse_with(extra).map(|config| (config.trained_context_len, config.norm_epsilon)).unwrap();
+        assert_eq!(read(json!({"max_sequence_length": 64})), (512, 1e-6));
+        assert_eq!(read(json!({"max_sequence_length": 64, "max_position_embeddings": null})), (64, 1e-6));
+        assert_eq!(read(json!({"max_position_embeddings": null, "rms_norm_eps": null})), (2048, 1e-6));
+    }
+
+    #[test]
+    fn longrope_follows_the_size_of_the_context() {
+        let scaling = json!({"type": "su", "short_factor": vec![2; 8], "long_factor": vec![3; 8]});
+        let rope = parse_with(json!({"rope_scaling": scaling, "original_max_position_embeddings": 64})).unwrap().rope;
+        assert_eq!([rope.divisors(64), rope.divisors(65)], [Some(vec![2.0; 8]), Some(vec![3.0; 8])]);
+        assert!((rope.magnitude - 1.5f32.sqrt()).abs() < 1e-6);
+    }
+
+    #[test]
     fn unimplemented_keys_are_named() {
         let cases = [
             (json!({"model_type": "gemma"}), "gemma"),
@@ -188,7 +228,9 @@ mod tests {
             (json!({"partial_rotary_factor": 0.5}), "partial_rotary_factor"),
             (json!({"quantization_config": {"bits": 4}}), "quantization_config"),
             (json!({"layer_types": ["sliding_attention"]}), "layer_types"),
-            (json!({"rope_scaling": {"type": "dynamic", "factor": 2}}), "dynamic"),
+            (json!({"rope_scaling": {"type": "proportional"}}), "proportional"),
+            (json!({"rope_scaling": {"type": "longrope", "short_factor": [1]}}), "long_factor"),
+            (json!({"rope_scaling": {"type": "longrope", "short_factor": [1], "long_factor": [1]}}), "each pair"),
             (json!({"rope_scaling": {"mrope_section": [1]}}), "mrope_section"),
             (json!({"num_attention_heads": 0}), "heads"),
         ];

@@ -4,8 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::sync::Arc;
 
-use axletree_core::{Error, Result};
+use axletree_core::Result;
 use axletree_quant::DType;
+use safetensors::tensor::Metadata;
 use safetensors::{Dtype, SafeTensorError, SafeTensors};
 use serde::Deserialize;
 
@@ -17,6 +18,7 @@ const SINGLE_FILE: &str = "model.safetensors";
 const INDEX_FILE: &str = "model.safetensors.index.json";
 /// A file starts with the length of its header, in this many bytes.
 const PREFIX_BYTES: usize = 8;
+const MAX_HEADER_BYTES: u64 = 16 << 20;
 
 const MODEL_NAMES: [(&str, &str); 3] = [("embed_tokens", "token_embd"), ("norm", "output_norm"), ("lm_head", "output")];
 const LAYER_NAMES: [(&str, &str); 11] = [
@@ -58,8 +60,7 @@ pub(crate) fn read_tensors(folder: &Path) -> Result<StoredTensors> {
 }
 
 fn collect(file: &Arc<MappedFile>, tensors: &mut StoredTensors) -> Result<()> {
-    let (header_len, header) =
-        SafeTensors::read_metadata(file.bytes()).map_err(|error| explain(file.bytes(), &error))?;
+    let (header_len, header) = read_header(file.bytes())?;
     // Older checkpoints store the rope's frequencies, which follow from the configuration.
     for (name, info) in header.tensors().into_iter().filter(|(name, _)| !name.ends_with("rotary_emb.inv_freq")) {
         let dtype = match info.dtype {
@@ -75,14 +76,17 @@ fn collect(file: &Arc<MappedFile>, tensors: &mut StoredTensors) -> Result<()> {
     Ok(())
 }
 
-fn explain(bytes: &[u8], error: &SafeTensorError) -> Error {
+fn read_header(bytes: &[u8]) -> Result<(usize, Metadata)> {
     let Some((prefix, rest)) = bytes.split_first_chunk().filter(|(_, rest)| rest.starts_with(b"{")) else {
-        return invalid_model(identify(bytes).unwrap_or("this is not a safetensors file"));
+        return Err(invalid_model(identify(bytes).unwrap_or("this is not a safetensors file")));
     };
     let header_len = u64::from_le_bytes(*prefix);
+    if header_len > MAX_HEADER_BYTES {
+        return Err(invalid_model(format!("the header has {header_len} bytes, above the limit of {MAX_HEADER_BYTES}")));
+    }
     let header_end = PREFIX_BYTES as u128 + u128::from(header_len);
-    let header = || serde_json::from_slice::<safetensors::tensor::Metadata>(&rest[..header_len as usize]).ok();
-    match error {
+    let header = || serde_json::from_slice::<Metadata>(&rest[..header_len as usize]).ok();
+    SafeTensors::read_metadata(bytes).map_err(|error| match error {
         SafeTensorError::InvalidHeaderLength => cut_off("header", bytes.len(), header_end),
         SafeTensorError::MetadataIncompleteBuffer
             if let Some(needed) = header().map(|header| header_end + header.data_len() as u128)
@@ -91,7 +95,7 @@ fn explain(bytes: &[u8], error: &SafeTensorError) -> Error {
             cut_off("data", bytes.len(), needed)
         }
         _ => invalid_model(format!("the safetensors file is damaged: {error}")),
-    }
+    })
 }
 
 fn gguf_name(name: &str) -> Option<String> {

@@ -9,11 +9,9 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use crate::errors::{invalid_model, unsupported};
-use crate::files::{read_json, read_optional_json, read_text};
+use crate::files::{read_json, read_optional_json, read_text_within};
 use crate::text::parse_byte_token;
-use crate::text::vocabulary::{Alphabet, MergeRule, Piece, PieceKind, SpacePrefix, Vocabulary, patterns};
-
-const MAX_TOKENS: usize = 1 << 22;
+use crate::text::vocabulary::{Alphabet, MAX_TOKENS, MergeRule, Piece, PieceKind, SpacePrefix, Vocabulary, patterns};
 
 #[derive(Deserialize)]
 struct TokenizerFile {
@@ -62,9 +60,12 @@ pub(crate) fn read_vocabulary(folder: &Path) -> Result<Vocabulary<'static>> {
     let mut vocabulary = convert(read_json(&path)?).map_err(|error| error.context(path.display()))?;
 
     let settings: Value = read_optional_json(&folder.join("tokenizer_config.json"))?;
+    // Older checkpoints name their tokens here.
+    let special: Value = read_optional_json(&folder.join("special_tokens_map.json"))?;
     let token = |key: &str| {
-        let text = settings[key].as_str().or(settings[key]["content"].as_str())?;
-        Some(vocabulary.pieces.iter().position(|piece| piece.text == text)? as u32)
+        let text =
+            [&settings, &special].iter().find_map(|json| json[key].as_str().or(json[key]["content"].as_str()))?;
+        token_of(&vocabulary.pieces, text)
     };
     (vocabulary.begin, vocabulary.end) = (vocabulary.begin.or(token("bos_token")), token("eos_token"));
     vocabulary.add_begin = settings["add_bos_token"].as_bool().unwrap_or(vocabulary.add_begin);
@@ -74,10 +75,11 @@ pub(crate) fn read_vocabulary(folder: &Path) -> Result<Vocabulary<'static>> {
         let stops = one_or_many(&json["eos_token_id"]).iter().filter_map(|id| u32::try_from(id.as_u64()?).ok());
         vocabulary.other_stops.extend(stops);
     }
+    vocabulary.end = vocabulary.end.or(vocabulary.other_stops.first().copied());
 
     let template_path = folder.join("chat_template.jinja");
     vocabulary.chat_template = if template_path.exists() {
-        Some(read_text(template_path)?)
+        Some(read_text_within(&template_path, 1)?)
     } else {
         let named =
             |entry: &'_ Value| entry["template"].as_str().filter(|_| entry["name"] == "default").map(String::from);
@@ -86,6 +88,10 @@ pub(crate) fn read_vocabulary(folder: &Path) -> Result<Vocabulary<'static>> {
             .find_map(|entry| entry.as_str().map(String::from).or(named(entry)))
     };
     Ok(vocabulary)
+}
+
+fn token_of(pieces: &[Piece<'_>], text: &str) -> Option<u32> {
+    Some(pieces.iter().position(|piece| piece.text == text)? as u32)
 }
 
 fn one_or_many(value: &Value) -> &[Value] {
@@ -135,7 +141,7 @@ fn convert(file: TokenizerFile) -> Result<Vocabulary<'static>> {
 
     let begin = steps(&file.post_processor, "processors")
         .find_map(|step| step["single"][0]["SpecialToken"]["id"].as_str())
-        .and_then(|text| Some(pieces.iter().position(|piece| piece.text == text)? as u32));
+        .and_then(|text| token_of(&pieces, text));
     let vocabulary = Vocabulary::new(pieces, alphabet, MergeRule::Ranked(merges.collect()));
     Ok(Vocabulary { whole_words: ignore_merges, compose, begin, add_begin: begin.is_some(), ..vocabulary })
 }

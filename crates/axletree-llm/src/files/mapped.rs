@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use axletree_core::Result;
 use memmap2::Mmap;
 
-use crate::errors::io_error;
+use crate::errors::{invalid_input, io_error};
 
 #[derive(Debug)]
 pub(crate) struct MappedFile {
@@ -17,6 +17,9 @@ pub(crate) struct MappedFile {
 
 impl MappedFile {
     pub(crate) fn open(path: &Path) -> Result<Self> {
+        if path.exists() && !path.is_file() {
+            return Err(invalid_input(format!("{} is a folder, pipe or device, not a file", path.display())));
+        }
         let file = File::open(path).map_err(|error| io_error("open", path, &error))?;
         // SAFETY: the mapping is read-only. As with any mapped file, other programs must leave it alone while it is
         // open, which `ModelFile` documents.

@@ -1,55 +1,64 @@
-//! Text and JSON files as editors save them.
+//! Text files as editors save them.
 
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-use axletree_core::Result;
-use serde::de::DeserializeOwned;
+use axletree_core::{Error, ErrorKind, Result};
 
-use crate::errors::{invalid_input, invalid_model, io_error};
+use crate::errors::{invalid_input, io_error};
 
-const MAX_TEXT_BYTES: u64 = 128 << 20;
+const MAX_TEXT_MIB: u64 = 128;
 
 /// Reads a text file with [`decode_text`].
 pub fn read_text(path: impl AsRef<Path>) -> Result<String> {
-    let path = path.as_ref();
-    let file = File::open(path).map_err(|error| io_error("open", path, &error))?;
-    decode_text(file).map_err(|error| error.context(path.display()))
+    read_text_within(path.as_ref(), MAX_TEXT_MIB)
 }
 
 /// Reads up to 128 MiB of UTF-8, or of UTF-16 with a byte-order mark. Drops the mark and turns CRLF into LF.
 pub fn decode_text(input: impl Read) -> Result<String> {
-    let mut bytes = Vec::new();
-    input.take(MAX_TEXT_BYTES + 1).read_to_end(&mut bytes).map_err(|error| invalid_input(error.to_string()))?;
-    if bytes.len() as u64 > MAX_TEXT_BYTES {
-        return Err(invalid_input(format!("the text is longer than the limit of {} MiB", MAX_TEXT_BYTES >> 20)));
-    }
+    decode_within(input, MAX_TEXT_MIB)
+}
+
+pub(crate) fn read_text_within(path: &Path, limit_mib: u64) -> Result<String> {
+    let file = File::open(path).map_err(|error| io_error("open", path, &error))?;
+    check_len(file.metadata().map_or(0, |metadata| metadata.len()), limit_mib)
+        .and_then(|()| decode_within(file, limit_mib))
+        .map_err(|error| error.context(path.display()))
+}
+
+fn decode_within(mut input: impl Read, limit_mib: u64) -> Result<String> {
+    let mut read = |most| {
+        let mut bytes = Vec::new();
+        input.by_ref().take(most).read_to_end(&mut bytes).map_err(|error| Error::new(ErrorKind::Io, error))?;
+        Ok::<_, Error>(bytes)
+    };
+    let bytes = read(limit_mib << 20)?;
+    // Read apart, so that one byte too many does not double the buffer.
+    let excess = if bytes.len() as u64 == limit_mib << 20 { read(1)?.len() } else { 0 };
+    check_len((bytes.len() + excess) as u64, limit_mib)?;
+
     let text = match bytes.as_slice() {
         [0xFF, 0xFE, units @ ..] => from_utf16(units, u16::from_le_bytes),
         [0xFE, 0xFF, units @ ..] => from_utf16(units, u16::from_be_bytes),
         _ => String::from_utf8(bytes).ok(),
     };
+    // UTF-32, and UTF-16 without a mark, can pass for text in which most characters are NUL.
+    let text = text.filter(|text| !text.chars().take(2).any(|letter| letter == '\0'));
     let text = text.ok_or_else(|| invalid_input("this is not UTF-8 text; save it as UTF-8"))?;
     Ok(text.strip_prefix('\u{FEFF}').unwrap_or(&text).replace("\r\n", "\n"))
+}
+
+fn check_len(bytes: u64, limit_mib: u64) -> Result<()> {
+    if bytes > limit_mib << 20 {
+        return Err(invalid_input(format!("the text is longer than the limit of {limit_mib} MiB")));
+    }
+    Ok(())
 }
 
 fn from_utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Option<String> {
     let (pairs, []) = bytes.as_chunks() else { return None };
     char::decode_utf16(pairs.iter().copied().map(unit)).map(Result::ok).collect()
-}
-
-pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
-    let text = read_text(path)?;
-    serde_json::from_str(&text).map_err(|error| {
-        let is_something_else = !text.trim_start().starts_with('{');
-        let identity = super::identify(text.as_bytes()).filter(|_| is_something_else);
-        invalid_model(identity.map_or_else(|| error.to_string(), str::to_owned)).context(path.display())
-    })
-}
-
-pub(crate) fn read_optional_json<T: DeserializeOwned + Default>(path: &Path) -> Result<T> {
-    if path.exists() { read_json(path) } else { Ok(T::default()) }
 }
 
 #[cfg(test)]
@@ -64,11 +73,18 @@ mod tests {
         for bytes in [saved.as_bytes(), &little, &big] {
             assert_eq!(decode_text(bytes).unwrap(), "één\n二😀\n");
         }
-        assert!(decode_text(&b"caf\xE9"[..]).unwrap_err().to_string().contains("UTF-8"));
     }
 
     #[test]
-    fn endless_input_is_refused() {
-        assert!(decode_text(std::io::repeat(b'a')).unwrap_err().to_string().contains("limit"));
+    fn other_encodings_are_refused_rather_than_misread() {
+        for bytes in [&b"caf\xE9"[..], b"h\0i\0", b"\0h\0i", b"\xFF\xFE\0\0h\0\0\0", b"\xFF\xFEh"] {
+            assert!(decode_text(bytes).unwrap_err().to_string().contains("save it as UTF-8"), "{bytes:?}");
+        }
+    }
+
+    #[test]
+    fn input_up_to_the_limit_is_read_and_endless_input_is_refused() {
+        assert_eq!(decode_within(std::io::repeat(b'a').take(1 << 20), 1).unwrap().len(), 1 << 20);
+        assert!(decode_within(std::io::repeat(b'a'), 1).unwrap_err().to_string().contains("limit of 1 MiB"));
     }
 }

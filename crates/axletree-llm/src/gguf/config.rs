@@ -7,9 +7,10 @@ use axletree_core::Result;
 use super::metadata::{FromValue, Metadata};
 use super::reader::Value;
 use crate::config::{Architecture, Config};
-use crate::errors::{invalid_model, unsupported};
+use crate::errors::{missing_tensor, unsupported};
 use crate::rope::{DEFAULT_BASE, Rope, Scaling, YARN_FAST_TURNS, YARN_SLOW_TURNS, yarn_magnitude};
 use crate::stored::StoredTensors;
+use crate::weights::EMBEDDINGS;
 
 /// Keys that describe the model without changing what it computes.
 const DESCRIPTIVE_KEYS: [&str; 5] =
@@ -50,8 +51,7 @@ pub(crate) fn read_config(metadata: &Metadata<'_>, tensors: &mut StoredTensors) 
     let dimensions = keys.get("rope.dimension_count")?.unwrap_or(head_len);
     let base = keys.get("rope.freq_base")?.unwrap_or(DEFAULT_BASE);
     let mut rope = Rope::plain(architecture == Architecture::Llama, dimensions, base);
-    read_scaling(&mut keys, trained_context_len, &mut rope)?;
-    rope.stored_divisors = tensors.remove("rope_freqs.weight").map(|stored| stored.small_vector()).transpose()?;
+    read_scaling(&mut keys, tensors, trained_context_len, &mut rope)?;
 
     let config = Config {
         architecture,
@@ -62,9 +62,9 @@ pub(crate) fn read_config(metadata: &Metadata<'_>, tensors: &mut StoredTensors) 
         kv_heads: keys.get("attention.head_count_kv")?.unwrap_or(heads),
         head_len,
         vocabulary_len: tensors
-            .get("token_embd.weight")
+            .get(EMBEDDINGS)
             .and_then(|embeddings| embeddings.shape.first().copied())
-            .ok_or_else(|| invalid_model("the tensor token_embd.weight is missing"))?,
+            .ok_or_else(|| missing_tensor(EMBEDDINGS))?,
         trained_context_len,
         norm_epsilon: keys.require("attention.layer_norm_rms_epsilon")?,
         sliding_window: keys.get("attention.sliding_window")?.filter(|&window| window > 0),
@@ -74,7 +74,14 @@ pub(crate) fn read_config(metadata: &Metadata<'_>, tensors: &mut StoredTensors) 
     config.checked()
 }
 
-fn read_scaling(keys: &mut Keys<'_, '_>, context_len: usize, rope: &mut Rope) -> Result<()> {
+fn read_scaling(
+    keys: &mut Keys<'_, '_>,
+    tensors: &mut StoredTensors,
+    context_len: usize,
+    rope: &mut Rope,
+) -> Result<()> {
+    let mut divisors = |name: &str| tensors.remove(name).map(|stored| stored.small_vector()).transpose();
+    rope.stored_divisors = divisors("rope_freqs.weight")?;
     let factor = keys.get("rope.scaling.factor")?.or(keys.get("rope.scale_linear")?);
     let factor = factor.filter(|&factor: &f32| factor != 0.0).unwrap_or(1.0);
     let original_len = keys.get("rope.scaling.original_context_length")?.unwrap_or(context_len);
@@ -83,15 +90,22 @@ fn read_scaling(keys: &mut Keys<'_, '_>, context_len: usize, rope: &mut Rope) ->
     rope.magnitude = keys.get("rope.scaling.attn_factor")?.unwrap_or(1.0);
     rope.scaling = match keys.get::<Cow<'_, str>>("rope.scaling.type")?.as_deref().unwrap_or("linear") {
         "none" => Scaling::None,
-        "linear" if factor == 1.0 => Scaling::None,
-        "linear" => Scaling::Linear { factor },
+        "linear" => Scaling::linear(factor),
+        "longrope" => {
+            let mut require = |name| divisors(name)?.ok_or_else(|| missing_tensor(name));
+            rope.stored_divisors = Some(require("rope_factors_short.weight")?);
+            rope.long_divisors = Some((original_len, require("rope_factors_long.weight")?));
+            Scaling::linear(factor)
+        }
         "yarn" => {
             rope.magnitude *= yarn_magnitude(factor, 1.0);
             Scaling::Yarn { factor, fast_turns, slow_turns, original_len, truncate: true }
         }
         other => {
             let prefix = &keys.prefix;
-            return Err(unsupported(format!("{prefix}rope.scaling.type is {other:?}; none, linear and yarn work")));
+            return Err(unsupported(format!(
+                "{prefix}rope.scaling.type is {other:?}; none, linear, longrope and yarn work"
+            )));
         }
     };
     Ok(())

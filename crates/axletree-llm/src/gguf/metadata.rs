@@ -22,7 +22,8 @@ impl<'a> Metadata<'a> {
 
     pub(super) fn get<T: FromValue<'a>>(&self, key: &str) -> Result<Option<T>> {
         let convert = |&value| {
-            T::from_value(value).ok_or_else(|| invalid_model(format!("{key} is {value}, but must be {}", T::EXPECTED)))
+            T::from_value(value)
+                .ok_or_else(|| invalid_model(format!("{key} is {value}, but must be {}", T::expected())))
         };
         self.0.get(key).map(convert).transpose()
     }
@@ -33,13 +34,16 @@ impl<'a> Metadata<'a> {
 }
 
 pub(super) trait FromValue<'a>: Sized {
-    const EXPECTED: &'static str;
+    /// What the value must be, for an error.
+    fn expected() -> String;
 
     fn from_value(value: Value<'a>) -> Option<Self>;
 }
 
 impl FromValue<'_> for i64 {
-    const EXPECTED: &'static str = "a whole number";
+    fn expected() -> String {
+        "a whole number".into()
+    }
 
     fn from_value(value: Value<'_>) -> Option<Self> {
         let Value::Integer(number) = value else { return None };
@@ -48,7 +52,9 @@ impl FromValue<'_> for i64 {
 }
 
 impl FromValue<'_> for usize {
-    const EXPECTED: &'static str = "one whole number, zero or more";
+    fn expected() -> String {
+        "one whole number, zero or more".into()
+    }
 
     fn from_value(value: Value<'_>) -> Option<Self> {
         i64::from_value(value)?.try_into().ok()
@@ -56,7 +62,9 @@ impl FromValue<'_> for usize {
 }
 
 impl FromValue<'_> for f32 {
-    const EXPECTED: &'static str = "a number";
+    fn expected() -> String {
+        "a number".into()
+    }
 
     fn from_value(value: Value<'_>) -> Option<Self> {
         match value {
@@ -68,7 +76,9 @@ impl FromValue<'_> for f32 {
 }
 
 impl FromValue<'_> for bool {
-    const EXPECTED: &'static str = "true or false";
+    fn expected() -> String {
+        "true or false".into()
+    }
 
     fn from_value(value: Value<'_>) -> Option<Self> {
         let Value::Bool(flag) = value else { return None };
@@ -77,16 +87,20 @@ impl FromValue<'_> for bool {
 }
 
 impl<'a> FromValue<'a> for Cow<'a, str> {
-    const EXPECTED: &'static str = "text";
+    fn expected() -> String {
+        "text within the limit of 1 MiB".into()
+    }
 
     fn from_value(value: Value<'a>) -> Option<Self> {
         let Value::Text(bytes) = value else { return None };
-        Some(String::from_utf8_lossy(bytes))
+        (bytes.len() <= 1 << 20).then(|| String::from_utf8_lossy(bytes))
     }
 }
 
 impl<'a, T: FromValue<'a>> FromValue<'a> for Vec<T> {
-    const EXPECTED: &'static str = "an array of another type";
+    fn expected() -> String {
+        format!("an array in which each value is {}", T::expected())
+    }
 
     fn from_value(value: Value<'a>) -> Option<Self> {
         let Value::Array(array) = value else { return None };

@@ -25,5 +25,5 @@ pub(crate) use vocabulary::read_vocabulary;
 pub fn gguf_metadata(path: impl AsRef<Path>) -> Result<Vec<(String, String)>> {
     let file = MappedFile::open(path.as_ref())?;
     let header = Header::parse(file.bytes()).map_err(|error| error.context(file.path().display()))?;
-    Ok(header.metadata.entries().map(|(key, value)| (key.to_owned(), value.to_string())).collect())
+    Ok(header.metadata.entries().map(|(key, value)| (key.escape_debug().to_string(), value.to_string())).collect())
 }

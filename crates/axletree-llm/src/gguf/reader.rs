@@ -6,10 +6,11 @@ use axletree_core::Result;
 
 use crate::errors::invalid_model;
 use crate::files::cut_off;
+use crate::text::vocabulary::MAX_TOKENS;
 
 const MAX_HEADER_BYTES: usize = 100 << 20;
 const MAX_STRING_BYTES: usize = 64 << 20;
-const MAX_ARRAY_LEN: usize = 1 << 22;
+const MAX_ARRAY_LEN: usize = MAX_TOKENS;
 const MAX_NESTING: usize = 4;
 
 #[derive(Clone, Copy, Debug)]

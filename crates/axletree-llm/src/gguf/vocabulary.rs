@@ -10,15 +10,27 @@ use crate::text::vocabulary::{Alphabet, MergeRule, Piece, PieceKind, SpacePrefix
 
 type Text<'a> = Cow<'a, str>;
 
+/// The names of each family, its word patterns, and whether it follows tiktoken: it takes a whole word as one token
+/// when it can, and starts with a begin token.
+const FAMILIES: [(&[&str], &[&str], bool); 7] = [
+    (&["llama3", "llama-v3", "llama-bpe", "falcon3"], &[patterns::LLAMA3], true),
+    (&["tekken", "pixtral"], &[patterns::TEKKEN], true),
+    (&["smaug-bpe", "dbrx"], &[patterns::LLAMA3], false),
+    (&["qwen2", "deepseek-r1-qwen", "stablelm2", "megrez"], &[patterns::QWEN2], false),
+    (&["smollm", "starcoder", "refact", "command-r", "minerva-7b"], &[patterns::DIGIT, patterns::GPT2], false),
+    (&["gpt-2", "phi-2", "mpt", "olmo", "trillion"], &[patterns::GPT2], false),
+    (&["default"], &patterns::UNNAMED, false),
+];
+
 pub(crate) fn read_vocabulary<'a>(metadata: &Metadata<'a>) -> Result<Vocabulary<'a>> {
     let mut vocabulary = match metadata.require::<Text<'_>>("tokenizer.ggml.model")?.as_ref() {
         "gpt2" => byte_pair(metadata)?,
         "llama" => sentence_piece(metadata)?,
         other => return Err(unsupported(format!("tokenizer.ggml.model is {other:?}; gpt2 and llama work"))),
     };
-    let token = |name: &str| {
+    let token = |name: &str| -> Result<_> {
         let id = metadata.get::<i64>(&format!("tokenizer.ggml.{name}_token_id"))?;
-        Result::Ok(id.and_then(|id| u32::try_from(id).ok()))
+        Ok(id.and_then(|id| u32::try_from(id).ok()))
     };
     vocabulary.begin = token("bos")?.or(vocabulary.begin);
     vocabulary.end = token("eos")?.or(vocabulary.end);
@@ -32,17 +44,10 @@ pub(crate) fn read_vocabulary<'a>(metadata: &Metadata<'a>) -> Result<Vocabulary<
 
 fn byte_pair<'a>(metadata: &Metadata<'a>) -> Result<Vocabulary<'a>> {
     let name = metadata.get::<Text<'_>>("tokenizer.ggml.pre")?.unwrap_or(Cow::Borrowed("default"));
-    // The flag marks the families that take a whole word as one token when they can, and start with a begin token.
-    let (splits, is_tiktoken): (&[&str], bool) = match name.as_ref() {
-        "llama3" | "llama-v3" | "llama-bpe" | "falcon3" => (&[patterns::LLAMA3], true),
-        "tekken" | "pixtral" => (&[patterns::TEKKEN], true),
-        "smaug-bpe" | "dbrx" => (&[patterns::LLAMA3], false),
-        "qwen2" | "deepseek-r1-qwen" | "stablelm2" | "megrez" => (&[patterns::QWEN2], false),
-        "smollm" | "starcoder" | "refact" | "command-r" | "minerva-7b" => (&[patterns::DIGIT, patterns::GPT2], false),
-        "gpt-2" | "phi-2" | "mpt" | "olmo" | "trillion" => (&[patterns::GPT2], false),
-        "default" => (&patterns::UNNAMED, false),
-        other => return Err(unsupported(format!("tokenizer.ggml.pre is {other:?}, which is not supported"))),
-    };
+    let &(_, splits, is_tiktoken) = FAMILIES.iter().find(|(names, ..)| names.contains(&&*name)).ok_or_else(|| {
+        let known = FAMILIES.map(|(names, ..)| names.join(", ")).join(", ");
+        unsupported(format!("tokenizer.ggml.pre is {name:?}, which is not supported; these are: {known}"))
+    })?;
     let alphabet = Alphabet::Bytes { splits: splits.iter().map(|&split| split.to_owned()).collect() };
     let merges = MergeRule::Ranked(metadata.require("tokenizer.ggml.merges")?);
     let vocabulary = Vocabulary::new(pieces(metadata)?, alphabet, merges);

@@ -1,20 +1,22 @@
 //! The two requests that a download needs.
 
 use std::fmt::Display;
-use std::fs::File;
-use std::io::{Read, Write};
+use std::io::Read;
 use std::sync::Arc;
 use std::time::Duration;
 
 use axletree_core::{Error, ErrorKind, Result};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
 use ureq::http::{Response, StatusCode, header};
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
 use super::Hub;
+use super::cache::Partial;
 use crate::errors::not_found;
 
+const ESCAPED_IN_PATHS: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'.').remove(b'-').remove(b'_');
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(20);
 /// A mirror may fetch a large file before it answers.
 const SILENCE_TIMEOUT: Duration = Duration::from_secs(300);
@@ -33,6 +35,7 @@ struct ListedFile {
 pub(super) struct Client<'a> {
     hub: &'a Hub,
     repository: &'a str,
+    token: Option<String>,
     agent: Agent,
 }
 
@@ -50,51 +53,53 @@ impl<'a> Client<'a> {
             .redirect_auth_headers(ureq::config::RedirectAuthHeaders::SameHost)
             .timeout_connect(Some(CONNECT_TIMEOUT))
             .timeout_per_read(Some(SILENCE_TIMEOUT));
-        Client { hub, repository, agent: config.build().into() }
+        Client { hub, repository, token: hub.access_token(), agent: config.build().into() }
     }
 
     /// The newest commit and its files.
     pub(super) fn list(&self) -> Result<(String, Vec<String>)> {
-        let response = self.get(&format!("api/models/{}/revision/main", self.repository), 0).map_err(explain)?;
-        let text = response.into_body().read_to_vec().map_err(explain)?;
-        let listing: Listing = serde_json::from_slice(&text).map_err(failed)?;
+        let endpoint = &self.hub.endpoint;
+        let text = (self.get(&format!("api/models/{}/revision/main", self.repository), 0))
+            .and_then(|response| response.into_body().read_to_vec())
+            .map_err(|error| {
+                explain(error).context(format_args!("no such file or cached model, so {endpoint} was asked"))
+            })?;
+        let listing: Listing = serde_json::from_slice(&text)
+            .map_err(|error| failed(format!("{endpoint} did not answer with a list of files ({error})")))?;
         Ok((listing.sha, listing.siblings.into_iter().map(|file| file.rfilename).collect()))
     }
 
     /// Appends what `partial` lacks. The file belongs to a commit, so its start cannot have changed.
-    pub(super) fn download(&self, commit: &str, name: &str, partial: &mut File) -> Result<()> {
-        let path = format!("{}/resolve/{commit}/{}", self.repository, name.replace(' ', "%20"));
-        let mut done = partial.metadata().map_err(failed)?.len();
-        let response = match self.get(&path, done) {
+    pub(super) fn download(&self, commit: &str, name: &str, partial: &mut Partial) -> Result<()> {
+        let path = format!("{}/resolve/{commit}/{}", self.repository, utf8_percent_encode(name, ESCAPED_IN_PATHS));
+        let response = match self.get(&path, partial.len()) {
             Err(ureq::Error::StatusCode(416)) => self.get(&path, 0),
             response => response,
         }
         .map_err(|error| explain(error).context(name))?;
-        if response.status() != StatusCode::PARTIAL_CONTENT {
-            partial.set_len(0).map_err(failed)?;
-            done = 0;
+        let rest = response.body().content_length();
+        if rest.is_none() && !response.headers().contains_key(header::TRANSFER_ENCODING) {
+            return Err(failed(format!("{name}: the server gave no length, so a broken download would look whole")));
         }
-        let size = response.body().content_length().map_or(0, |rest| done + rest);
+        if response.status() != StatusCode::PARTIAL_CONTENT {
+            partial.clear()?;
+        }
+        let size = rest.map_or(0, |rest| rest.saturating_add(partial.len()));
         let mut body = response.into_body().into_reader();
         let mut buffer = vec![0; 1 << 18];
         while !self.hub.cancel.is_cancelled() {
-            (self.hub.progress)(name, done, size);
-            let count =
-                body.read(&mut buffer).map_err(|error| failed(format!("{name}: {error}; try again to resume")))?;
-            if count == 0 {
-                return Ok(());
+            (self.hub.progress)(name, partial.len(), size);
+            match body.read(&mut buffer).map_err(|error| failed(format!("{name}: {error}; try again to resume")))? {
+                0 => return Ok(()),
+                count => partial.append(&buffer[..count])?,
             }
-            partial
-                .write_all(&buffer[..count])
-                .map_err(|error| failed(format!("cannot write to the cache: {error}")))?;
-            done += count as u64;
         }
         Err(Error::cancelled())
     }
 
     fn get(&self, path: &str, from_byte: u64) -> Result<Response<Body>, ureq::Error> {
         let mut request = self.agent.get(format!("{}/{path}", self.hub.endpoint.trim_end_matches('/')));
-        if let Some(token) = &self.hub.token {
+        if let Some(token) = &self.token {
             request = request.header(header::AUTHORIZATION, format!("Bearer {token}"));
         }
         if from_byte > 0 {
@@ -106,9 +111,9 @@ impl<'a> Client<'a> {
 
 fn explain(error: ureq::Error) -> Error {
     match error {
-        ureq::Error::StatusCode(status @ (401 | 403 | 404)) => not_found(format!(
-            "not found on disk or on the hub (status {status}); check the name, and set HF_TOKEN for a gated model"
-        )),
+        ureq::Error::StatusCode(status @ (401 | 403 | 404)) => {
+            not_found(format!("not found (status {status}); check the name, and set HF_TOKEN for a gated model"))
+        }
         error => failed(error),
     }
 }

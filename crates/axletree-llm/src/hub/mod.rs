@@ -10,8 +10,8 @@ use std::path::{Path, PathBuf};
 
 use axletree_core::{Cancel, ErrorKind, Result};
 
-use crate::ModelFile;
 use crate::errors::not_found;
+use crate::{ModelFile, read_text};
 use cache::RepositoryCache;
 use choose::choose;
 use client::Client;
@@ -20,11 +20,14 @@ type Progress = dyn Fn(&str, u64, u64) + Send + Sync;
 
 /// Finds models on disk, or downloads them.
 ///
-/// The defaults follow `HF_ENDPOINT`, `HF_HUB_CACHE`, `HF_HOME`, `HF_TOKEN` and `HF_HUB_OFFLINE`.
+/// The defaults follow `HF_ENDPOINT`, `HF_HUB_CACHE`, `HF_HOME`, `HF_HUB_OFFLINE`, and `HF_TOKEN` or else the token that
+/// `hf auth login` saved.
 pub struct Hub {
     endpoint: String,
     cache: PathBuf,
     token: Option<String>,
+    /// Where the user's own token is saved, if it may be sent to the endpoint.
+    login: Option<PathBuf>,
     offline: bool,
     cancel: Cancel,
     progress: Box<Progress>,
@@ -32,7 +35,6 @@ pub struct Hub {
 
 impl Default for Hub {
     fn default() -> Self {
-        let variable = |name| env::var(name).ok().filter(|value| !value.is_empty());
         let user_cache =
             || variable("XDG_CACHE_HOME").map(PathBuf::from).or(env::home_dir().map(|home| home.join(".cache")));
         let home =
@@ -40,7 +42,8 @@ impl Default for Hub {
         Hub {
             endpoint: variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".to_owned()),
             cache: variable("HF_HUB_CACHE").map_or_else(|| home.join("hub"), PathBuf::from),
-            token: variable("HF_TOKEN"),
+            token: None,
+            login: Some(home.join("token")),
             offline: variable("HF_HUB_OFFLINE")
                 .is_some_and(|value| ["1", "true", "yes", "on"].contains(&&*value.to_lowercase())),
             cancel: Cancel::new(),
@@ -50,13 +53,13 @@ impl Default for Hub {
 }
 
 impl Hub {
-    /// Downloads from this address, such as a mirror's. `HF_TOKEN` is not sent to it.
+    /// Downloads from this address, such as a mirror's. It is sent no token but one from [`Hub::token`].
     #[must_use]
     pub fn endpoint(self, endpoint: impl Into<String>) -> Self {
-        Hub { endpoint: endpoint.into(), token: None, ..self }
+        Hub { endpoint: endpoint.into(), login: None, ..self }
     }
 
-    /// Sends this access token, which gated and private models need. Call it after [`Hub::endpoint`].
+    /// Sends this access token, which gated and private models need.
     #[must_use]
     pub fn token(self, token: impl Into<String>) -> Self {
         Hub { token: Some(token.into()), ..self }
@@ -80,18 +83,15 @@ impl Hub {
         Hub { progress: Box::new(report), ..self }
     }
 
-    /// Opens `name`: a path, `owner/name`, or `owner/name:Q4_K_M` for one file of a GGUF repository.
+    /// Opens `name`: a path, `owner/name` or its address, or `owner/name:Q4_K_M` for one file of a GGUF repository.
     /// A model that is in the cache is opened without using the network.
     pub fn open(&self, name: &str) -> Result<ModelFile> {
-        let (repository, tag) = name.split_once(':').map_or((name, None), |(repository, tag)| (repository, Some(tag)));
-        if Path::new(name).exists() || !is_repository(repository) {
+        let Some((repository, tag)) = parse_name(name).filter(|_| !Path::new(name).exists()) else {
             return ModelFile::open(name);
-        }
+        };
         let cache = RepositoryCache::new(&self.cache, repository);
-        if let Some((snapshot, files)) = cache.current()
-            && let Ok(choice) = choose(&files, tag)
-        {
-            match ModelFile::open(snapshot.join(choice.entry)) {
+        for (snapshot, files) in cache.snapshots() {
+            match choose(&files, tag).and_then(|choice| ModelFile::open(snapshot.join(choice.entry))) {
                 Err(error) if error.kind() == ErrorKind::NotFound => {}
                 opened => return opened,
             }
@@ -100,6 +100,12 @@ impl Hub {
             return Err(not_found(format!("{name} is neither a file nor in the cache, and HF_HUB_OFFLINE is set")));
         }
         self.download(repository, tag, &cache).map_err(|error| error.context(name)).and_then(ModelFile::open)
+    }
+
+    fn access_token(&self) -> Option<String> {
+        let saved = |login| variable("HF_TOKEN").or_else(|| read_text(login).ok());
+        let token = self.token.clone().or_else(|| self.login.as_ref().and_then(saved))?;
+        Some(token.trim().to_owned()).filter(|token| !token.is_empty())
     }
 
     fn download(&self, repository: &str, tag: Option<&str>, cache: &RepositoryCache) -> Result<PathBuf> {
@@ -121,11 +127,19 @@ impl fmt::Debug for Hub {
     }
 }
 
-/// Whether this is `owner/name`, rather than the path of a missing file.
-fn is_repository(name: &str) -> bool {
+fn variable(name: &str) -> Option<String> {
+    env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+/// The repository and the tag, unless this can only be a path.
+fn parse_name(name: &str) -> Option<(&str, Option<&str>)> {
+    let address = name.strip_prefix("https://").unwrap_or(name);
+    let name = ["huggingface.co/", "hf.co/"].iter().find_map(|host| address.strip_prefix(host)).unwrap_or(name);
+    let (repository, tag) = name.split_once(':').map_or((name, None), |(repository, tag)| (repository, Some(tag)));
     let is_part = |part: &str| {
         part.starts_with(|letter: char| letter.is_ascii_alphanumeric())
             && part.chars().all(|letter| letter.is_ascii_alphanumeric() || "-_.".contains(letter))
     };
-    name.split_once('/').is_some_and(|(owner, model)| is_part(owner) && is_part(model) && !model.ends_with(".gguf"))
+    let (owner, model) = repository.split_once('/')?;
+    (is_part(owner) && is_part(model) && !model.ends_with(".gguf")).then_some((repository, tag))
 }

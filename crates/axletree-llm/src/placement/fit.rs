@@ -3,6 +3,7 @@
 
 use axletree_core::{Device, Error, ErrorKind, Fallback, Op, Result};
 
+use super::advice;
 use super::arrangement::{Arrangement, Home};
 use super::capacity::Capacities;
 use super::request::{Request, names};
@@ -202,12 +203,7 @@ impl<'a> Fitter<'a> {
         }
 
         notices.extend(missing_gpu.iter().filter(|gpu| !gpu.was_asked_for).map(|gpu| gpu.notice.clone()));
-        let (len, trained) = (self.inventory.context_len, self.inventory.file.trained_context_len());
-        if len > trained {
-            notices.push(format!(
-                "the context of {len} tokens is longer than the {trained} that the model was trained for"
-            ));
-        }
+        notices.extend(advice::notices(self.inventory, self.request, self.options));
         Ok(Fit { arrangement, uses, fallbacks, notices, offloaded_layers })
     }
 

@@ -3,6 +3,7 @@
 //! `request` resolves the user's choices, `assign` gives layers to devices with `balance`, and `fit` repeats that until
 //! the graph's own memory fits too.
 
+mod advice;
 mod arrangement;
 mod assign;
 mod balance;
@@ -77,7 +78,8 @@ impl Placement {
         &self.fit.fallbacks
     }
 
-    /// Sentences to show the user: whatever runs on a lesser device than they might expect, and why.
+    /// Sentences to show the user: whatever runs on a lesser device than they might expect, and why, and any choice
+    /// of theirs that has no effect.
     pub fn notices(&self) -> &[String] {
         &self.fit.notices
     }

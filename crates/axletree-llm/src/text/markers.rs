@@ -8,6 +8,8 @@ use axletree_core::Result;
 use super::vocabulary::{Piece, PieceKind};
 use crate::errors::invalid_model;
 
+/// Of all markers together. Finding them takes tens of times as much memory.
+const MAX_BYTES: usize = 2 << 20;
 /// Unicode noncharacters, which enclose the number of a hidden marker.
 const OPEN: char = '\u{FDD0}';
 const CLOSE: char = '\u{FDD1}';
@@ -24,10 +26,16 @@ pub(super) enum Fragment<'t> {
 
 impl Markers {
     pub(super) fn new(pieces: &[Piece<'_>]) -> Result<Self> {
-        let markers: Vec<_> = ((0..).zip(pieces))
-            .filter(|(_, piece)| matches!(piece.kind, PieceKind::Control | PieceKind::Added) && !piece.text.is_empty())
-            .map(|(token, piece)| (token, Piece { text: piece.text.to_string().into(), ..*piece }))
-            .collect();
+        let markers = ((0..).zip(pieces))
+            .filter(|(_, piece)| matches!(piece.kind, PieceKind::Control | PieceKind::Added) && !piece.text.is_empty());
+        let bytes: usize = markers.clone().map(|(_, piece)| piece.text.len()).sum();
+        if bytes > MAX_BYTES {
+            return Err(invalid_model(format!(
+                "the special tokens have {bytes} bytes, above the limit of {MAX_BYTES}"
+            )));
+        }
+        let markers: Vec<_> =
+            markers.map(|(token, piece)| (token, Piece { text: piece.text.to_string().into(), ..*piece })).collect();
         let finder = AhoCorasick::builder()
             .match_kind(MatchKind::LeftmostLongest)
             .kind(Some(AhoCorasickKind::ContiguousNFA))

@@ -56,16 +56,20 @@ enum Words {
 impl Tokenizer {
     pub(crate) fn new(mut vocabulary: Vocabulary<'_>) -> Result<Self> {
         let len = vocabulary.pieces.len();
-        let mut ids: TokenIds = vocabulary.pieces.iter().map(|piece| piece.text.as_ref().into()).zip(0..).collect();
         let known = |token: Option<u32>| token.filter(|&token| (token as usize) < len);
         let (begin, end) = (known(vocabulary.begin), known(vocabulary.end));
 
-        let named_stops: Vec<u32> = STOP_MARKERS.iter().filter_map(|&text| ids.get(text).copied()).collect();
-        for &token in &named_stops {
-            vocabulary.pieces[token as usize].kind = PieceKind::Control;
+        let mut named_stops = Vec::new();
+        for (piece, token) in vocabulary.pieces.iter_mut().zip(0..) {
+            if STOP_MARKERS.contains(&&*piece.text) {
+                piece.kind = PieceKind::Control;
+                named_stops.push(token);
+            }
         }
+        let markers = Markers::new(&vocabulary.pieces)?;
         // Only a marker in the text makes a control token; merging never does.
-        ids.retain(|_, &mut token| vocabulary.pieces[token as usize].kind != PieceKind::Control);
+        let mergeable = vocabulary.pieces.iter().zip(0..).filter(|(piece, _)| piece.kind != PieceKind::Control);
+        let ids: TokenIds = mergeable.map(|(piece, token)| (piece.text.as_ref().into(), token)).collect();
         let words = match &vocabulary.alphabet {
             Alphabet::Bytes { splits } => {
                 Words::Bytes(splits.iter().map(|split| compile(split)).collect::<Result<_>>()?)
@@ -80,7 +84,7 @@ impl Tokenizer {
         let text_of = |token: Option<u32>| token.map_or("", |token| &vocabulary.pieces[token as usize].text).to_owned();
         let (begin_text, end_text) = (text_of(begin), text_of(end));
         Ok(Tokenizer {
-            markers: Markers::new(&vocabulary.pieces)?,
+            markers,
             merges: Merges::new(&vocabulary.merges, &ids)?,
             ids,
             printed,
@@ -118,7 +122,7 @@ impl Tokenizer {
         let template = (self.chat_template.as_ref())
             .ok_or_else(|| unsupported("the model has no chat template; give it a raw prompt (--raw)"))?;
         let hide = |message: &Message| Message { content: self.markers.hide_controls(&message.content), ..*message };
-        let mut tokens = self.encode_hidden(&template.render(messages.iter().map(hide))?)?;
+        let mut tokens = self.encode_hidden(&template.render(messages.iter().map(hide).collect())?)?;
         if let Some(begin) = self.added_begin.filter(|begin| tokens.first() != Some(begin)) {
             tokens.insert(0, begin);
         }
@@ -195,7 +199,11 @@ impl Tokenizer {
         };
         let mut done = 0;
         for found in split.find_iter(text) {
-            let found = found.map_err(|error| invalid_input(format!("the text cannot be cut into words: {error}")))?;
+            let found = found.map_err(|error| {
+                invalid_input(format!(
+                    "a word or run of spaces is past the limit of about a million characters: {error}"
+                ))
+            })?;
             self.encode_bytes(&text[done..found.start()], finer, tokens)?;
             self.encode_bytes(found.as_str(), finer, tokens)?;
             done = found.end();

@@ -2,6 +2,8 @@
 
 use std::borrow::Cow;
 
+pub(crate) const MAX_TOKENS: usize = 1 << 20;
+
 pub(crate) struct Vocabulary<'a> {
     /// By token id.
     pub(crate) pieces: Vec<Piece<'a>>,

@@ -1,12 +1,12 @@
-//! Model files as they come, and as they should not.
+//! GGUF files as they come, and as they should not.
 
 use std::fs;
 
-use axletree::ErrorKind::{InvalidModel, NotFound, Unsupported};
+use axletree::ErrorKind::{InvalidInput, InvalidModel, NotFound, Unsupported};
 use axletree::llm::{ModelFile, Placement, gguf_metadata};
 use tempfile::TempDir;
 
-use crate::support::gguf::{Gguf, Value, array, float, number, text};
+use crate::support::gguf::{Gguf, Tensor, Value, array, float, number, text};
 use crate::support::{assert_error, logits, open, options, registry};
 
 fn open_bytes(name: &str, bytes: &[u8]) -> axletree::Result<()> {
@@ -35,6 +35,7 @@ fn a_wrong_file_is_called_what_it_is() {
     }
     assert_error(ModelFile::open("no/such/model.gguf"), NotFound, &["no/such/model.gguf"]);
     assert_error(ModelFile::open(TempDir::new().unwrap().path()), NotFound, &["config.json"]);
+    assert_error(gguf_metadata(TempDir::new().unwrap().path()), InvalidInput, &["folder"]);
 }
 
 #[test]
@@ -109,12 +110,40 @@ fn a_key_that_changes_the_mathematics_is_honoured_or_named() {
         ("llama.final_logit_softcapping", float(30.0)),
         ("llama.attention.causal", Value(7, vec![0])),
         ("llama.attention.value_length", number(16)),
-        ("llama.rope.scaling.type", text("longrope")),
+        ("llama.rope.scaling.type", text("spiral")),
         ("llama.not_invented_yet", number(1)),
     ];
     for (key, value) in refused {
         assert_error(open(&Gguf::tiny().with(key, value)).0, Unsupported, &[key]);
     }
+}
+
+#[test]
+fn longrope_takes_its_long_factors_only_in_a_long_context() {
+    let with_factors = |mut model: Gguf, factors: &[(&str, f32)]| {
+        for (name, factor) in factors {
+            let tensor = Tensor { shape: vec![16], type_id: 0, bytes: factor.to_le_bytes().repeat(16) };
+            model.tensors.insert(format!("{name}.weight"), tensor);
+        }
+        model
+    };
+    let bare = |len| {
+        Gguf::tiny()
+            .with("llama.rope.scaling.type", text("longrope"))
+            .with("llama.rope.scaling.original_context_length", number(len))
+    };
+    for (original_len, factor) in [(1024, 2.0), (1023, 4.0)] {
+        let model = with_factors(bare(original_len), &[("rope_factors_short", 2.0), ("rope_factors_long", 4.0)]);
+        assert_eq!(logits_of(&model), logits_of(&with_factors(Gguf::tiny(), &[("rope_freqs", factor)])));
+    }
+    assert_error(open(&bare(8)).0, InvalidModel, &["rope_factors_short.weight"]);
+}
+
+#[test]
+fn an_unknown_tokenizer_family_gets_the_known_ones() {
+    let model = Gguf::tiny().with("tokenizer.ggml.model", text("gpt2")).with("tokenizer.ggml.pre", text("qwen9"));
+    let (file, _folder) = open(&model);
+    assert_error(file.unwrap().tokenizer(), Unsupported, &["qwen9", "qwen2", "tekken"]);
 }
 
 #[test]
@@ -168,27 +197,4 @@ fn damaged_headers_never_panic() {
         refused += usize::from(outcome.is_err());
     }
     assert!((300..1000).contains(&refused), "{refused} were refused");
-}
-
-#[test]
-fn a_damaged_checkpoint_is_explained() {
-    let folder = TempDir::new().unwrap();
-    let config = "\u{FEFF}{\"model_type\": \"llama\", \"num_hidden_layers\": 1, \"hidden_size\": 8,\r\n\
-        \"intermediate_size\": 8, \"num_attention_heads\": 1, \"vocab_size\": 4,\r\n\
-        \"max_position_embeddings\": 8, \"rms_norm_eps\": 1e-5}";
-    fs::write(folder.path().join("config.json"), config).unwrap();
-    assert_error(ModelFile::open(folder.path()), NotFound, &["model.safetensors"]);
-
-    let header = br#"{"lm_head.weight":{"dtype":"F32","shape":[4,8],"data_offsets":[0,128]}}"#;
-    let start = [&(header.len() as u64).to_le_bytes()[..], header].concat();
-    let cases: [(&[u8], &str); 4] = [
-        (b"version https://git-lfs.github.com/spec/v1\n", "LFS pointer"),
-        (&start[..30], "cut off in its header"),
-        (&start, &format!("at least {}", start.len() + 128)),
-        (&[start.as_slice(), &[0; 128]].concat(), "blk.0.attn_norm.weight is missing"),
-    ];
-    for (bytes, what) in cases {
-        fs::write(folder.path().join("model.safetensors"), bytes).unwrap();
-        assert_error(ModelFile::open(folder.path()), InvalidModel, &[what]);
-    }
 }

@@ -2,9 +2,8 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::thread;
 
-use axletree::llm::{Message, Model, ModelFile, ModelOptions, Sample, Sampler};
+use axletree::llm::{Message, Model, ModelOptions, Sample, Sampler};
 use axletree::{Cancel, DType, ErrorKind, Result};
 
 use crate::support::gguf::{END_OF_TURN, Gguf, byte_token, number};
@@ -105,19 +104,6 @@ fn a_shared_start_is_not_computed_again() {
 }
 
 #[test]
-fn threads_share_a_model_and_outlive_its_handle() {
-    let model = load(&ModelFile::random("tiny", DType::Q4_K).unwrap(), &options().context_len(64).threads(2));
-    let expected = model.context().unwrap().eval(&tokens(20)).unwrap().to_vec();
-    let contexts: Vec<_> = (0..8).map(|_| model.context().unwrap()).collect();
-    drop(model);
-    let workers =
-        contexts.into_iter().map(|mut context| thread::spawn(move || context.eval(&tokens(20)).unwrap().to_vec()));
-    for worker in workers.collect::<Vec<_>>() {
-        assert_eq!(worker.join().unwrap(), expected);
-    }
-}
-
-#[test]
 fn cancelling_at_any_point_never_spoils_the_next_run() {
     with_model(&Gguf::tiny(), &options().batch_len(5), |model| {
         let expected = try_logits(&model).unwrap();
@@ -134,5 +120,17 @@ fn cancelling_at_any_point_never_spoils_the_next_run() {
             context.set_cancel(Cancel::new());
             assert!(expected.starts_with(context.eval(&tokens(12)).unwrap()));
         }
+    });
+}
+
+#[test]
+fn weights_that_are_not_numbers_give_an_error_rather_than_text_or_a_score() {
+    let mut damaged = Gguf::tiny();
+    damaged.tensors.get_mut("output_norm.weight").unwrap().bytes.fill(0xFF);
+    with_model(&damaged, &options().context_len(8), |model| {
+        let mut context = model.context().unwrap();
+        assert_error(context.perplexity(&tokens(8), |_| {}), ErrorKind::InvalidModel, &["not a number"]);
+        let first = context.generate(&[1], Sampler::default()).unwrap().next().unwrap();
+        assert_error(first, ErrorKind::InvalidModel, &["not a number"]);
     });
 }

@@ -1,63 +1,31 @@
 //! Downloads, from a small hub of our own.
 
-use std::collections::BTreeMap;
 use std::fs;
-use std::io::{BufRead, BufReader, Write};
-use std::net::{TcpListener, TcpStream};
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
-use axletree::ErrorKind;
 use axletree::llm::Hub;
-use serde_json::json;
+use axletree::{Cancel, ErrorKind};
 use tempfile::TempDir;
 
+use crate::support::checkpoint::Checkpoint;
 use crate::support::gguf::Gguf;
+use crate::support::hub::Server;
 use crate::support::{assert_error, logits, open};
 
-#[derive(Default)]
-struct Server {
-    files: BTreeMap<String, Vec<u8>>,
-    /// Ends the next file's response after this many bytes.
-    break_after: Option<usize>,
-    /// Each request's path and first byte.
-    requests: Vec<(String, usize)>,
-}
-
-impl Server {
-    fn answer(&mut self, mut stream: TcpStream) {
-        let lines: Vec<_> =
-            BufReader::new(&stream).lines().map(Result::unwrap).take_while(|line| !line.is_empty()).collect();
-        let path = lines[0].split(' ').nth(1).unwrap();
-        let range = |line: &String| line.to_lowercase().strip_prefix("range: bytes=")?.strip_suffix('-')?.parse().ok();
-        let start = lines.iter().find_map(range).unwrap_or(0);
-        self.requests.push((path.to_owned(), start));
-
-        let file = path.strip_prefix("/owner/tiny/resolve/abc123/").and_then(|name| self.files.get(name));
-        let (status, body) = match file {
-            Some(bytes) => (if start > 0 { 206 } else { 200 }, bytes[start..].to_vec()),
-            None if path == "/api/models/owner/tiny/revision/main" => {
-                let siblings: Vec<_> = self.files.keys().map(|name| json!({"rfilename": name})).collect();
-                (200, json!({"sha": "abc123", "siblings": siblings}).to_string().into_bytes())
-            }
-            None => (404, Vec::new()),
-        };
-        let sent = file.and_then(|_| self.break_after.take()).unwrap_or(body.len());
-        let head = format!("HTTP/1.1 {status} X\r\nContent-Length: {}\r\nConnection: close\r\n\r\n", body.len());
-        let _ = stream.write_all(&[head.as_bytes(), &body[..sent]].concat());
-    }
-}
-
 fn serve(files: impl IntoIterator<Item = (String, Vec<u8>)>) -> (Hub, Arc<Mutex<Server>>, TempDir) {
-    let (listener, cache) = (TcpListener::bind("127.0.0.1:0").unwrap(), TempDir::new().unwrap());
-    let hub = Hub::default().endpoint(format!("http://{}", listener.local_addr().unwrap())).cache(cache.path());
-    let server = Arc::new(Mutex::new(Server { files: files.into_iter().collect(), ..Server::default() }));
-    let shared = server.clone();
-    std::thread::spawn(move || {
-        for stream in listener.incoming() {
-            shared.lock().unwrap().answer(stream.unwrap());
-        }
-    });
-    (hub, server, cache)
+    let ((address, server), cache) = (Server::start(files), TempDir::new().unwrap());
+    (Hub::default().endpoint(address).cache(cache.path()), server, cache)
+}
+
+fn serve_tiny() -> (Hub, Arc<Mutex<Server>>, TempDir) {
+    serve([("tiny.gguf".to_owned(), Gguf::tiny().bytes())])
+}
+
+fn cached(cache: &TempDir, name: &str) -> PathBuf {
+    let snapshot = cache.path().join("models--owner--tiny/snapshots/abc123");
+    fs::create_dir_all(&snapshot).unwrap();
+    snapshot.join(name)
 }
 
 #[test]
@@ -72,24 +40,116 @@ fn a_tag_downloads_its_shards_once() {
     let (whole, _folder) = open(&Gguf::tiny());
     assert_eq!(logits(&hub.open("owner/tiny:q4_k_m").unwrap()), logits(&whole.unwrap()));
     assert_eq!(finished.lock().unwrap().len(), 2);
-    hub.open("owner/tiny:Q4_K_M").unwrap();
+    for name in ["owner/tiny:Q4_K_M", "owner/tiny", "hf.co/owner/tiny:Q4_K_M", "https://huggingface.co/owner/tiny"] {
+        hub.open(name).unwrap();
+    }
     assert_eq!(server.lock().unwrap().requests.len(), 3, "a cached model needs no network");
 
     assert_error(hub.open("owner/tiny:Q2_K"), ErrorKind::NotFound, &["Q2_K", "tiny-Q8_0.gguf"]);
-    assert_error(hub.open("owner/other"), ErrorKind::NotFound, &["owner/other", "404"]);
+    assert_error(hub.open("owner/other"), ErrorKind::NotFound, &["owner/other", "no such file", "404"]);
 }
 
 #[test]
 fn an_interrupted_download_looks_incomplete_and_resumes() {
-    let (hub, server, cache) = serve([("tiny.gguf".to_owned(), Gguf::tiny().bytes())]);
-    server.lock().unwrap().break_after = Some(100_000);
-    assert_error(hub.open("owner/tiny"), ErrorKind::Io, &["tiny.gguf", "try again"]);
-    let path = cache.path().join("models--owner--tiny/snapshots/abc123/tiny.gguf");
-    assert!(!path.exists());
+    for (ignores_ranges, resumed_at) in [(false, 100_000), (true, 0)] {
+        let (hub, server, cache) = serve_tiny();
+        server.lock().unwrap().ignores_ranges = ignores_ranges;
+        server.lock().unwrap().break_after = Some(100_000);
+        assert_error(hub.open("owner/tiny"), ErrorKind::Io, &["tiny.gguf", "try again"]);
+        assert!(!cached(&cache, "tiny.gguf").exists());
 
+        hub.open("owner/tiny").unwrap();
+        assert_eq!(server.lock().unwrap().requests.last().unwrap().1, resumed_at);
+        assert_eq!(fs::read(cached(&cache, "tiny.gguf")).unwrap(), Gguf::tiny().bytes());
+    }
+}
+
+#[test]
+fn a_cancelled_or_unverifiable_download_is_not_kept_as_whole() {
+    let (hub, server, cache) = serve_tiny();
+    let cancel = Cancel::new();
+    let fired = cancel.clone();
+    let hub = hub.cancel(cancel.clone()).progress(move |_, _, _| fired.cancel());
+    assert_error(hub.open("owner/tiny"), ErrorKind::Cancelled, &[]);
+    cancel.reset();
+    server.lock().unwrap().omits_length = true;
+    assert_error(hub.open("owner/tiny"), ErrorKind::Io, &["no length"]);
+    assert!(!cached(&cache, "tiny.gguf").exists());
+}
+
+#[test]
+fn an_overlong_leftover_is_replaced_once_by_racing_downloads() {
+    let (hub, server, cache) = serve_tiny();
+    fs::write(cached(&cache, "tiny.gguf.incomplete"), vec![7; 1 << 20]).unwrap();
+    std::thread::scope(|scope| (0..4).for_each(|_| drop(scope.spawn(|| hub.open("owner/tiny").unwrap()))));
+    assert_eq!(fs::read(cached(&cache, "tiny.gguf")).unwrap(), Gguf::tiny().bytes());
+    let requests = &server.lock().unwrap().requests;
+    assert_eq!(requests.iter().filter(|(path, start)| path.ends_with(".gguf") && *start == 0).count(), 1);
+}
+
+#[test]
+fn a_checkpoint_is_usable_only_once_all_of_it_has_come() {
+    let mut files = Checkpoint { shards: 2, ..Checkpoint::tiny() }.files();
+    files.insert("pytorch_model.bin".into(), Vec::new());
+    let (hub, server, cache) = serve(files);
+    server.lock().unwrap().break_after = Some(10);
+    assert_error(hub.open("owner/tiny"), ErrorKind::Io, &["try again"]);
+    assert!(!cached(&cache, "config.json").exists());
+    assert_eq!(hub.open("owner/tiny").unwrap().tokenizer().unwrap().encode("ab").unwrap(), [6]);
+    assert!(!cached(&cache, "pytorch_model.bin").exists());
+}
+
+#[test]
+fn a_download_stays_cached_when_another_comes_from_a_newer_commit() {
+    let (hub, server, _cache) =
+        serve(["old/#1 Q4_0.gguf", "Q8_0.gguf"].map(|name| (name.into(), Gguf::tiny().bytes())));
+    hub.open("owner/tiny:Q4_0").unwrap();
+    server.lock().unwrap().commit = "def456".into();
+    for name in ["owner/tiny:Q8_0", "owner/tiny:Q4_0", "owner/tiny:Q8_0"] {
+        hub.open(name).unwrap();
+    }
+    assert_eq!(server.lock().unwrap().requests.len(), 4);
+}
+
+#[test]
+fn a_gated_model_needs_its_token() {
+    let ((address, server), cache) =
+        (Server::start([("tiny.gguf".into(), Gguf::tiny().bytes())]), TempDir::new().unwrap());
+    server.lock().unwrap().token = Some("made-up");
+    let open = |hub: Hub| hub.endpoint(&address).cache(cache.path()).open("owner/tiny");
+    assert_error(open(Hub::default()), ErrorKind::NotFound, &["401", "HF_TOKEN"]);
+    open(Hub::default().token("made-up")).unwrap();
+}
+
+#[cfg(unix)]
+#[test]
+fn another_clients_symlinked_cache_is_opened_without_a_request_or_a_write() {
+    let (hub, server, cache) = serve([]);
+    let repository = cache.path().join("models--owner--tiny");
+    for folder in ["blobs", "refs"] {
+        fs::create_dir_all(repository.join(folder)).unwrap();
+    }
+    fs::write(repository.join("refs/main"), "abc123").unwrap();
+    for (number, (name, bytes)) in (Checkpoint { shards: 2, ..Checkpoint::tiny() }).files().iter().enumerate() {
+        fs::write(repository.join(format!("blobs/{number}")), bytes).unwrap();
+        std::os::unix::fs::symlink(format!("../../blobs/{number}"), cached(&cache, name)).unwrap();
+    }
+    let entries = || ["", "refs", "snapshots/abc123"].map(|name| fs::read_dir(repository.join(name)).unwrap().count());
+    let before = entries();
+    assert_eq!(hub.open("owner/tiny").unwrap().tokenizer().unwrap().encode("ab").unwrap(), [6]);
+    assert_eq!((entries(), server.lock().unwrap().requests.len()), (before, 0));
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_full_cache_is_an_error_and_works_once_there_is_room() {
+    let (hub, _server, cache) = serve_tiny();
+    let partial = cached(&cache, "tiny.gguf.incomplete");
+    std::os::unix::fs::symlink("/dev/full", &partial).unwrap();
+    assert_error(hub.open("owner/tiny"), ErrorKind::Io, &["tiny.gguf", "No space left", "make room"]);
+    assert!(!cached(&cache, "tiny.gguf").exists());
+    fs::remove_file(partial).unwrap();
     hub.open("owner/tiny").unwrap();
-    assert_eq!(server.lock().unwrap().requests.last().unwrap().1, 100_000);
-    assert_eq!(fs::read(path).unwrap(), Gguf::tiny().bytes());
 }
 
 #[test]

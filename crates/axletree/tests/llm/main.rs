@@ -1,5 +1,7 @@
 //! Language models, through the public API.
 
+mod checkpoints;
+mod conditions;
 mod files;
 mod generation;
 mod hub;

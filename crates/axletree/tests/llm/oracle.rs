@@ -1,4 +1,4 @@
-//! Answers judged by llama.cpp and the `tokenizers` package, as `scripts/setup-fixtures` recorded them.
+//! Answers judged by llama.cpp, `tokenizers` and Jinja2, as `scripts/setup-fixtures` recorded them.
 
 use std::path::{Path, PathBuf};
 
@@ -6,7 +6,8 @@ use axletree::llm::{Message, ModelFile, Placement, Sampler, read_text};
 use axletree::{DType, Result};
 use serde_json::{Value, from_value};
 
-use crate::support::{distance, fixtures, load, options, registry};
+use crate::support::gguf::{Gguf, Value as Key, text};
+use crate::support::{distance, fixtures, load, open, options, registry};
 
 /// The recorded answers of one kind, with each model's path.
 fn answers(kind: &str) -> Vec<(PathBuf, Value)> {
@@ -38,6 +39,15 @@ fn token_ids_are_the_same() {
 }
 
 #[test]
+fn a_run_of_spaces_is_encoded_up_to_its_limit() {
+    let Some(folder) = fixtures() else { return };
+    let file = ModelFile::open(folder.join("llama3.gguf")).unwrap();
+    let encode = |len| file.tokenizer().unwrap().encode(&(" ".repeat(len) + "a"));
+    assert!(encode(100_000).is_ok());
+    assert!(encode(1_100_000).unwrap_err().to_string().contains("limit"));
+}
+
+#[test]
 fn plain_text_comes_back_from_its_tokens() {
     for (path, cases) in answers("tokens") {
         for (_, file) in both_formats(&path) {
@@ -56,6 +66,39 @@ fn plain_text_comes_back_from_its_tokens() {
             }
         }
     }
+}
+
+#[test]
+fn real_chat_templates_lay_out_conversations_as_in_python() {
+    let message = |message: &Value| {
+        let content = message["content"].as_str().unwrap();
+        match message["role"].as_str().unwrap() {
+            "system" => Message::system(content),
+            "user" => Message::user(content),
+            _ => Message::assistant(content),
+        }
+    };
+    let mut wrong = Vec::new();
+    for (name, answer) in answers("templates") {
+        // This vocabulary gives every byte its own token, so equal tokens mean equal text.
+        let model = Gguf::tiny()
+            .with("tokenizer.chat_template", text(answer["source"].as_str().unwrap()))
+            .with("tokenizer.ggml.add_bos_token", Key(7, vec![0]));
+        let (file, _folder) = open(&model);
+        let file = file.unwrap();
+        let tokenizer = file.tokenizer().unwrap();
+        for case in answer["cases"].as_array().unwrap() {
+            let messages: Vec<_> = case["messages"].as_array().unwrap().iter().map(message).collect();
+            let ours = tokenizer.encode_chat(&messages);
+            let agrees = match (&ours, case["text"].as_str()) {
+                (Ok(ours), Some(text)) => *ours == tokenizer.encode(text).unwrap(),
+                (Err(error), None) => error.to_string().contains(case["refusal"].as_str().unwrap()),
+                _ => false,
+            };
+            wrong.extend((!agrees).then(|| format!("{name:?}: {:?} for {case}", ours.err())));
+        }
+    }
+    assert!(wrong.is_empty(), "{}", wrong.join("\n"));
 }
 
 #[test]

@@ -98,6 +98,17 @@ fn a_choice_that_makes_no_sense_lists_those_that_do() {
 }
 
 #[test]
+fn a_choice_with_no_effect_gets_a_notice() {
+    let on_cpu = || options().devices(["CPU"]);
+    let notices = |options| place(&[], options).unwrap().notices().join("\n");
+    assert!(notices(on_cpu().override_tensor("ffn_upp", "CPU")).contains("no weight matches \"ffn_upp\""));
+    assert_eq!(notices(on_cpu().override_tensor("ffn_up", "CPU").quantize(DType::Q8_0)), "");
+    let quantized = ModelFile::random("tiny", DType::Q4_0).unwrap();
+    let placement = Placement::new(&registry(&[]), &quantized, &on_cpu().quantize(DType::Q8_0)).unwrap();
+    assert!(placement.notices()[0].contains("29 matrices are not converted to Q8_0"), "{:?}", placement.notices());
+}
+
+#[test]
 fn uneven_layers_are_balanced_by_bytes() {
     // With their feed-forward weights elsewhere, the first three layers weigh as much as the last and the output.
     let options = options().override_tensor(r"blk\.[012]\.ffn_(up|gate|down)", "CPU").tensor_split([1.0, 1.0]);
@@ -212,7 +223,8 @@ impl backend::Backend for Broken {
     }
 }
 
-impl backend::Device for Broken {
+// SAFETY: it opens no stream.
+unsafe impl backend::Device for Broken {
     fn info(&self) -> DeviceInfo {
         DeviceInfo::new("Broken0", DeviceKind::Gpu)
     }

@@ -1,6 +1,8 @@
 //! What the tests share.
 
+pub mod checkpoint;
 pub mod gguf;
+pub mod hub;
 
 use std::env;
 use std::path::PathBuf;
