@@ -1,6 +1,6 @@
 // Stores 32 values as a Q8_0 or Q4_0 block, rounding as ggml's quantizers do.
 
-{% if not slot.out.is_float %}
+{% if slot.out.type in ["Q8_0", "Q4_0"] %}
 var<private> pending: array<f32, 32>;
 
 fn out_put_pending(at: u32) {

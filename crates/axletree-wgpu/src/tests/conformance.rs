@@ -3,8 +3,9 @@
 use axletree_conformance::{Suite, reference};
 use axletree_core::{Binary, DType, Device, Layout, Node, Op, Operand, Program, RunOptions};
 use naga::back::msl;
+use naga::valid::{Capabilities, ModuleInfo, ValidationFlags, Validator};
 
-use super::{Disguise, context, device, on_device, on_device_of_width, own};
+use super::{Disguise, context, device, in_child, on_device, on_device_of_width, own, plain};
 
 use crate::kernel::{Kernel, Template};
 use crate::settings::Settings;
@@ -53,68 +54,88 @@ fn compiled(device: &Device) -> Vec<Kernel> {
     lock(&context(device).pipelines).keys().cloned().collect()
 }
 
-/// Translates a kernel as wgpu does on a Mac.
-fn in_metal(kernel: &Kernel) -> String {
+fn validated(kernel: &Kernel) -> (naga::Module, ModuleInfo) {
     let source = kernel.source().unwrap();
     let module =
         naga::front::wgsl::parse_str(&source).unwrap_or_else(|error| panic!("{}", error.emit_to_string(&source)));
-    let mut validator =
-        naga::valid::Validator::new(naga::valid::ValidationFlags::all(), naga::valid::Capabilities::all());
-    let info = validator.validate(&module).unwrap_or_else(|error| panic!("{}", error.emit_to_string(&source)));
+    let info = Validator::new(ValidationFlags::all(), Capabilities::all()).validate(&module);
+    (module, info.unwrap_or_else(|error| panic!("{}", error.emit_to_string(&source))))
+}
+
+/// The kernel that takes the place of one with plain tiles where there are matrices of this side.
+fn with_matrices(tiles: &Kernel, side: u32) -> Kernel {
+    Kernel { template: Template::Matrices, workers: 128, constants: vec![("side", side)], ..tiles.clone() }
+}
+
+/// Translates, as wgpu does on a Mac, every kernel that the device has compiled and each one's form for matrices.
+fn assert_translate(device: &Device) {
+    let mut kernels = compiled(device);
+    let tiles: Vec<Kernel> = kernels.iter().filter(|kernel| kernel.template == Template::Tiles).cloned().collect();
+    kernels.extend(tiles.iter().filter(|kernel| kernel.subgroups).map(|kernel| with_matrices(kernel, 8)));
+    for &template in Template::ALL.iter().filter(|&&template| template != Template::Matrices) {
+        assert!(kernels.iter().any(|kernel| kernel.template == template), "no case used {template:?}");
+    }
     let options = msl::Options {
         lang_version: (2, 3),
         zero_initialize_workgroup_memory: false,
         force_loop_bounding: false,
         ..Default::default()
     };
-    let (text, translation) = msl::write_string(&module, &info, &options, &Default::default()).unwrap();
-    assert!(matches!(translation.entry_point_names[..], [Ok(_)]) && text.contains("kernel void"), "{kernel:?}");
-    text
-}
-
-/// Translates every kernel that the device has compiled, and requires these templates among them.
-fn assert_translate(device: &Device, is_required: impl Fn(Template) -> bool) {
-    let kernels = compiled(device);
-    for &template in Template::ALL.iter().filter(|&&template| is_required(template)) {
-        assert!(kernels.iter().any(|kernel| kernel.template == template), "no case used {template:?}");
-    }
     for kernel in &kernels {
-        let text = in_metal(kernel);
+        let (module, info) = validated(kernel);
+        let (text, translation) = msl::write_string(&module, &info, &options, &Default::default()).unwrap();
+        assert!(matches!(translation.entry_point_names[..], [Ok(_)]) && text.contains("kernel void"), "{kernel:?}");
         assert_eq!(text.contains("simdgroup_multiply_accumulate"), kernel.template == Template::Matrices);
         assert!(kernel.subgroups || !text.contains("simd_"));
     }
     println!("{} kernels translated", kernels.len());
 }
 
-#[test]
-fn the_suite_passes_and_every_kernel_translates_for_metal() {
-    on_device(|| {
-        let device = untested(Settings::default());
-        assert_width(&device, 8);
-        assert!(passes(&device, &[""]) > 2000);
-        let has_matrices = own(&device).gpu.card.offered.matrices.is_some();
-        assert_translate(&device, |template| template != Template::Matrices || has_matrices || !native::IS_METAL);
-    });
+fn whole_suite(width: u32, settings: Settings) -> Device {
+    let device = untested(settings);
+    assert_width(&device, width);
+    assert!(passes(&device, &[""]) > 2000);
+    device
 }
 
 #[test]
-fn the_suite_passes_with_narrow_subgroups_and_no_matrices() {
-    on_device_of_width(4, || {
-        let device = untested(Settings {
-            no_matrices: true,
-            ..Disguise { unified: Some(true), ..Disguise::default() }.settings()
-        });
-        assert_width(&device, 4);
-        assert!(passes(&device, &[""]) > 2000);
-    });
+fn a_whole_suite_passes_and_every_kernel_translates_for_metal() {
+    on_device(|| assert_translate(&whole_suite(8, plain())));
+}
+
+#[test]
+#[ignore = "it takes minutes on lavapipe"]
+fn a_whole_suite_passes_with_matrices() {
+    in_child(8, "", || drop(whole_suite(8, Settings::default())));
+}
+
+#[test]
+#[ignore = "it takes minutes on lavapipe"]
+fn a_whole_suite_passes_with_narrow_subgroups() {
+    on_device_of_width(4, || drop(whole_suite(4, plain())));
 }
 
 #[test]
 fn a_sample_passes_with_wide_subgroups_and_no_fusion() {
     on_device_of_width(16, || {
-        let device = untested(Settings { no_matrices: true, no_fusion: true, ..Settings::default() });
+        let device = untested(Settings { no_fusion: true, ..plain() });
         assert_width(&device, 16);
         passes(&device, &SAMPLE);
+    });
+}
+
+#[test]
+fn a_sample_passes_with_matrices() {
+    on_device(|| {
+        let device = untested(Settings::default());
+        passes(
+            &device,
+            &["matmul/Q4_K/Weights/ x17", "matmul/F16/Weights/67x37x19", "chain/feed_forward/Q8_0/Reused/21"],
+        );
+        let used = compiled(&device).into_iter().find(|kernel| kernel.template == Template::Matrices);
+        assert!(used.is_some() || native::IS_METAL);
+        // lavapipe has none of 16 by 16.
+        used.inspect(|kernel| drop(validated(&with_matrices(kernel, 16))));
     });
 }
 
@@ -123,7 +144,7 @@ fn a_sample_passes_and_translates_with_no_subgroups() {
     on_device(|| {
         let device = untested(Settings { no_subgroups: true, ..Settings::default() });
         passes(&device, &SAMPLE);
-        assert_translate(&device, |template| template != Template::Matrices);
+        assert_translate(&device);
     });
 }
 
@@ -203,7 +224,7 @@ fn more_groups_than_one_dimension_holds_all_run() {
     on_device(|| {
         let x = random(DType::F32, &[128, 65_537], 1.0);
         let (output, inputs) = (x.0, [x, random(DType::F32, &[128], 1.0)]);
-        assert_like_reference(&untested(Settings::default()), Op::Binary(Binary::Add), &inputs, output, 0.0);
+        assert_like_reference(&untested(plain()), Op::Binary(Binary::Add), &inputs, output, 0.0);
     });
 }
 
@@ -218,28 +239,12 @@ fn tokens_beyond_f16_are_scaled_and_their_neighbours_are_not() {
     });
 }
 
-/// lavapipe has only 8 by 8.
-#[test]
-fn the_kernel_for_matrices_of_16_is_valid() {
-    on_device(|| {
-        let device = untested(Settings::default());
-        passes(&device, &["matmul/Q4_K/Weights/512x37x70"]);
-        for kernel in compiled(&device).into_iter().filter(|kernel| kernel.template == Template::Matrices) {
-            let source = Kernel { workers: 128, constants: vec![("side", 16)], ..kernel }.source().unwrap();
-            let module = naga::front::wgsl::parse_str(&source).unwrap();
-            let mut validator =
-                naga::valid::Validator::new(naga::valid::ValidationFlags::all(), naga::valid::Capabilities::all());
-            assert!(validator.validate(&module).is_ok() && source.contains("coop_mat16x16"));
-        }
-    });
-}
-
 /// At this width lavapipe reports 32 lanes, and sums 16 of them.
 #[test]
 #[cfg(not(target_vendor = "apple"))]
 fn a_driver_with_wrong_subgroups_does_without_them() {
     on_device_of_width(32, || {
-        let device = device(Settings { no_matrices: true, ..Settings::default() });
+        let device = device(plain());
         assert!(own(&device).gpu.card.offered.subgroups);
         assert_eq!(own(&device).abilities().unwrap(), crate::card::Abilities::default());
         passes(&device, &["chain/layer/Q8_0/Reused/1"]);

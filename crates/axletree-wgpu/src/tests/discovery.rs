@@ -2,7 +2,7 @@
 
 use axletree_core::{DeviceKind, ErrorKind};
 
-use super::{Disguise, assert_mentions, device, name, on_device, own, registry};
+use super::{Disguise, assert_mentions, device, name, on_device, own, plain, registry};
 use crate::settings::Settings;
 use crate::{Storage, WgpuBackend, lock, native};
 
@@ -20,7 +20,7 @@ fn settings_are_read_and_bad_ones_are_named() {
 #[test]
 fn listing_opens_nothing_and_software_is_never_the_default() {
     on_device(|| {
-        let registry = registry(Settings::default());
+        let registry = registry(plain());
         let (device, best) = (registry.device(&name(0)).unwrap(), registry.best().unwrap());
         assert!(device.info().total_memory.unwrap() > 0 && Storage::Private.on(&device).is_some());
         assert!(lock(&own(&device).gpu.context).is_none());
@@ -37,7 +37,7 @@ fn listing_opens_nothing_and_software_is_never_the_default() {
 #[test]
 fn virtual_devices_share_the_default_gpu() {
     on_device(|| {
-        let whole = device(Settings::default()).info().total_memory.unwrap();
+        let whole = device(plain()).info().total_memory.unwrap();
         let devices = registry(Settings::parse("", "3").unwrap()).devices();
         assert_eq!(
             devices.iter().map(|device| device.name()).collect::<Vec<_>>(),
@@ -65,7 +65,7 @@ fn the_default_storage_suits_the_memory() {
 #[test]
 fn a_capture_that_cannot_work_is_refused_at_once() {
     on_device(|| {
-        let (device, folder) = (device(Settings::default()), tempfile::tempdir().unwrap());
+        let (device, folder) = (device(plain()), tempfile::tempdir().unwrap());
         let refusal = |file: &str| own(&device).capture_next(folder.path().join(file)).unwrap_err();
         std::fs::create_dir(folder.path().join("old.gputrace")).unwrap();
         assert_mentions(refusal("run.trace"), &["run.trace", "must end in .gputrace"]);

@@ -6,11 +6,10 @@ use axletree_core::{DType, Device, ErrorKind, HostMemory, Layout, Node, Op, Oper
 use axletree_core::{Stream, Tensor};
 use proptest::prelude::*;
 
-use super::{Disguise, RESIDENT, assert_mentions, context, device, on_device};
+use super::{Disguise, RESIDENT, assert_mentions, context, device, on_device, plain};
 use crate::card::ALIGNMENT;
 use crate::lower::Piece;
 use crate::memory::WrappedBuffer;
-use crate::settings::Settings;
 use crate::{Storage, lock};
 
 const MIB: usize = 1 << 20;
@@ -145,7 +144,7 @@ fn odd_ranges_pass_through_staging_on_a_card_that_wraps_nothing() {
 #[test]
 fn a_lost_device_is_an_error_and_reopening_recovers() {
     on_device(|| {
-        let device = device(Settings::default());
+        let device = device(plain());
         let (stream, x) = (device.stream().unwrap(), ones(&device));
         context(&device).device.destroy();
         let error = row_sums(&stream, &x).unwrap_err();

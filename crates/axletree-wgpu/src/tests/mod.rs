@@ -42,9 +42,14 @@ impl Disguise {
         card
     }
 
+    /// lavapipe takes seconds to compile each kernel with matrices, so only their own tests have them.
     fn settings(self) -> Settings {
-        Settings { disguise: self, ..Settings::default() }
+        Settings { disguise: self, no_matrices: true, ..Settings::default() }
     }
+}
+
+fn plain() -> Settings {
+    Disguise::default().settings()
 }
 
 fn name(index: usize) -> String {
@@ -79,7 +84,7 @@ fn tools(variable: &str, script: &str) -> Option<PathBuf> {
 
 /// Runs the calling test again in a process of its own: on the Mac's GPU, or on lavapipe with subgroups of this width
 /// and the validation layer. The process must end cleanly, and the layer must say nothing.
-fn on_device_of_width(width: u32, test: impl FnOnce()) {
+fn in_child(width: u32, lavapipe_flags: &str, test: impl FnOnce()) {
     if std::env::var_os(CHILD_VARIABLE).is_some() {
         return test();
     }
@@ -96,6 +101,7 @@ fn on_device_of_width(width: u32, test: impl FnOnce()) {
             .env("VK_KHRONOS_VALIDATION_VALIDATE_SYNC", "true")
             // naga gives arrays in group memory a stride, which drivers accept. wgpu's own validation drops this too.
             .env("VK_KHRONOS_VALIDATION_MESSAGE_ID_FILTER", "VUID-StandaloneSpirv-None-10684")
+            .env("GALLIVM_PERF", lavapipe_flags)
             .env("LP_NATIVE_VECTOR_WIDTH", (32 * width).to_string());
     }
     let output = child.env(CHILD_VARIABLE, "1").output().unwrap();
@@ -105,6 +111,11 @@ fn on_device_of_width(width: u32, test: impl FnOnce()) {
     assert!(output.status.success() && said.contains("1 passed"), "the test ended with {}", output.status);
     assert!(![&said, &logged].iter().any(|text| text.contains("Validation Error") || text.contains("VUID")));
     assert!(native::IS_METAL || logged.contains("Insert instance layer \"VK_LAYER_KHRONOS_validation\""));
+}
+
+/// For small tensors, where nearly all the time goes to compiling kernels.
+fn on_device_of_width(width: u32, test: impl FnOnce()) {
+    in_child(width, "nopt", test);
 }
 
 fn on_device(test: impl FnOnce()) {

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use axletree_core::{DType, ErrorKind, Registry};
 use axletree_llm::{Context, ModelFile, ModelOptions, Placement, SplitMode};
 
-use super::{Disguise, assert_mentions, context, name, on_device, registry, tools};
+use super::{Disguise, assert_mentions, context, in_child, name, on_device, plain, registry, tools};
 use crate::settings::Settings;
 
 const LAYERS: usize = 4;
@@ -14,8 +14,8 @@ fn on(devices: &[&str]) -> ModelOptions {
     ModelOptions::default().context_len(64).batch_len(64).threads(1).devices(devices.iter().copied())
 }
 
-fn two_devices(disguise: Disguise) -> Registry {
-    registry(Settings { virtual_devices: Some(2), ..disguise.settings() })
+fn two_devices(settings: Settings) -> Registry {
+    registry(Settings { virtual_devices: Some(2), ..settings })
 }
 
 fn place(registry: &Registry, dtype: DType, options: &ModelOptions) -> Placement {
@@ -44,7 +44,7 @@ fn every_placement_gives_the_cpus_logits() {
     on_device(|| {
         let [first, second] = [name(0), name(1)];
         for unified in [false, true] {
-            let registry = two_devices(Disguise { unified: Some(unified), ..Disguise::default() });
+            let registry = two_devices(Disguise { unified: Some(unified), ..Disguise::default() }.settings());
             assert!(place(&registry, DType::Q4_K, &on(&[&first])).fallbacks().is_empty());
             assert_like_cpu(&registry, DType::Q4_K, &on(&[&first]).cache_types(DType::Q8_0, DType::Q8_0));
             assert_like_cpu(&registry, DType::F16, &on(&[&first]).gpu_layers(LAYERS / 2));
@@ -73,7 +73,7 @@ fn a_model_larger_than_a_buffer_runs_and_a_tensor_larger_than_one_goes_to_the_cp
 #[test]
 fn a_token_takes_eleven_dispatches_a_layer_and_the_memory_that_was_planned() {
     on_device(|| {
-        let registry = registry(Settings::default());
+        let registry = registry(plain());
         let placement = place(&registry, DType::Q8_0, &on(&[&name(0)]));
         let planned = placement.devices()[0].total();
         let mut model = placement.load().unwrap().context().unwrap();
@@ -91,7 +91,7 @@ fn a_token_takes_eleven_dispatches_a_layer_and_the_memory_that_was_planned() {
 #[test]
 fn an_abandoned_command_buffer_gives_an_error_and_the_next_run_is_right() {
     on_device(|| {
-        let registry = registry(Settings::default());
+        let registry = registry(plain());
         let [mut model, mut fresh] = [(); 2].map(|()| start(&registry, DType::Q8_0, &on(&[&name(0)])));
         context(&registry.device(&name(0)).unwrap()).abandons_next.store(true, Relaxed);
         let error = model.eval(&[1, 2, 3]).unwrap_err();
@@ -105,8 +105,8 @@ fn an_abandoned_command_buffer_gives_an_error_and_the_next_run_is_right() {
 #[ignore = "it takes minutes on lavapipe"]
 fn smollm2_has_the_cpus_perplexity() {
     let Some(fixtures) = tools("AXLETREE_FIXTURES", "scripts/setup-fixtures") else { return };
-    on_device(|| {
-        let (registry, [first, second]) = (two_devices(Disguise::default()), [name(0), name(1)]);
+    in_child(8, "", || {
+        let (registry, [first, second]) = (two_devices(Settings::default()), [name(0), name(1)]);
         let text = std::fs::read_to_string(fixtures.join("text.txt")).unwrap();
         for model in ["smollm2-q8_0.gguf", "smollm2-q4_k_m.gguf"] {
             let file = ModelFile::open(fixtures.join(model)).unwrap();
@@ -125,20 +125,5 @@ fn smollm2_has_the_cpus_perplexity() {
                 assert!((actual / expected - 1.0).abs() < 0.01);
             }
         }
-    });
-}
-
-#[test]
-fn scratch() {
-    on_device(|| {
-        let device = super::device(Settings::default());
-        let device = super::own(&device).trying(super::own(&device).gpu.card.offered).unwrap();
-        let mut last = std::time::Instant::now();
-        let report =
-            axletree_conformance::Suite::new().filter(&std::env::var("F").unwrap()).run_with(&device, |case| {
-                println!("{:.3} {case}", last.elapsed().as_secs_f64());
-                last = std::time::Instant::now();
-            });
-        println!("{} passed, {} kernels", report.passed(), crate::lock(&context(&device).pipelines).len());
     });
 }
