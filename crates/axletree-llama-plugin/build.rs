@@ -1,4 +1,4 @@
-//! Gives the library the name that ggml's users expect, and keeps it loaded.
+//! Gives the library the name that ggml's users expect.
 
 use std::env;
 
@@ -7,10 +7,6 @@ fn main() -> std::io::Result<()> {
     let apple = env::var("CARGO_CFG_TARGET_VENDOR").is_ok_and(|vendor| vendor == "apple");
     if env::var_os("CARGO_CFG_UNIX").is_none() {
         return Ok(());
-    }
-    if !apple {
-        // Worker threads may outlive the host's handle to the library.
-        println!("cargo::rustc-cdylib-link-arg=-Wl,-z,nodelete");
     }
     // Cargo allows no hyphen in a library's name, so that name is a link. OUT_DIR is PROFILE/build/PACKAGE/out.
     #[cfg(unix)]

@@ -1,4 +1,5 @@
 //! The library that `GGML_BACKEND_PATH` names, which offers Axletree's devices to llama.cpp. See `docs/llama-cpp.md`.
 
-#[cfg(all(unix, any(target_arch = "x86_64", target_arch = "aarch64")))]
-axletree_ggml::export_registry!(axletree::registry());
+// The host loads its own backends, so only the built-in ones are offered. One build runs on every machine.
+#[cfg(all(any(unix, windows), any(target_arch = "x86_64", target_arch = "aarch64")))]
+axletree_ggml::export_registry!(&axletree::new_registry(), score = 1);

@@ -29,18 +29,15 @@ use crate::abi::{Host, Level, Library, Word, Words};
 /// expression gives. Use it once, in a `cdylib`.
 ///
 /// The CPU is named `Axletree`, and other devices `Axletree-CUDA0` and so on.
-///
-/// ```
-/// axletree_ggml::export_registry!(&axletree_core::Registry::new());
-/// ```
+#[doc(hidden)]
 #[macro_export]
 macro_rules! export_registry {
-    ($registry:expr) => {
+    ($registry:expr, score = $score:expr) => {
         const _: () = {
-            // One build runs on every machine, so no variant of it could be better or worse.
             #[unsafe(no_mangle)]
             extern "C" fn ggml_backend_score() -> ::std::ffi::c_int {
-                1
+                let score: u32 = $score;
+                score.try_into().unwrap_or(::std::ffi::c_int::MAX)
             }
 
             // Passes on the return address, which tells which ggml is calling.
@@ -54,8 +51,9 @@ macro_rules! export_registry {
             }
 
             unsafe extern "C" fn initialize(caller: *const ::std::ffi::c_void) -> *const ::std::ffi::c_void {
+                let with_registry = |export: &mut dyn FnMut(&_)| export($registry);
                 // SAFETY: only ggml calls its entry point.
-                unsafe { $crate::initialize(caller, |export| export($registry)) }
+                unsafe { $crate::initialize(caller, with_registry) }
             }
         };
     };
@@ -82,6 +80,7 @@ pub unsafe fn initialize(
             let message = "another ggml in this process has loaded this file; give each its own copy of the file";
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
+        stay_loaded();
         with_registry(&mut |registry| {
             EXPORTED.get_or_init(|| registry::export(registry));
         });
@@ -92,6 +91,18 @@ pub unsafe fn initialize(
         let _ = writeln!(std::io::stderr(), "axletree: not loaded: {error}");
         std::ptr::null()
     })
+}
+
+/// The host may close the library while our threads are running, and we never free the objects that we give it.
+fn stay_loaded() {
+    #[cfg(unix)]
+    // SAFETY: `dladdr` takes any address, and reopening the loaded file that it names runs no code.
+    unsafe {
+        let mut file = std::mem::zeroed();
+        if libc::dladdr(stay_loaded as *const c_void, &mut file) != 0 {
+            libc::dlopen(file.dli_fname, libc::RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_NODELETE);
+        }
+    }
 }
 
 fn host() -> &'static Host {

@@ -4,7 +4,7 @@ use std::ffi::{CStr, c_char};
 use std::ptr::null;
 use std::sync::OnceLock;
 
-use axletree_core::Registry;
+use axletree_core::{DeviceKind, Registry};
 
 use super::{Object, c_string, device, host, log, stream};
 use crate::abi::{Feature, Level, RegistryTable, Word};
@@ -36,7 +36,8 @@ pub(super) fn export(registry: &Registry) -> &'static Exported {
         extension: extension as Word,
     };
     let exported = Box::leak(Object::new(table.words(&host().geometry), State { devices: OnceLock::new(), features }));
-    let devices = registry.ranked().into_iter().map(|device| device::export(exported.as_word(), device)).collect();
+    let offered = registry.ranked().into_iter().chain(registry.devices_of_kind(DeviceKind::Accelerator));
+    let devices = offered.map(|device| device::export(exported.as_word(), device)).collect();
     let names: Vec<&str> = exported.devices.get_or_init(|| devices).iter().map(|device| device.name()).collect();
     let (ours, theirs) = (env!("CARGO_PKG_VERSION"), host().version());
     log(Level::Info, format_args!("version {ours} in ggml {theirs}; devices: {}", names.join(", ")));

@@ -55,6 +55,10 @@ pub fn simulated_gpus() -> PathBuf {
     built("examples/libsimulated_gpus.so")
 }
 
+pub fn minimal_backend() -> PathBuf {
+    built("deps/libminimal_backend.so")
+}
+
 /// The nodes, graphs and translations that a device has logged.
 pub fn work_of(device: &str, log: &str) -> [u64; 3] {
     let lines = log.lines().filter_map(|line| line.split_once(&format!("axletree: {device} ran ")));

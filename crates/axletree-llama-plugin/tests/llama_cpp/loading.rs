@@ -2,7 +2,8 @@
 
 use std::process::Command;
 
-use crate::host::{hosts, plugin, simulated_gpus, work_of};
+use crate::host::{hosts, minimal_backend, plugin, simulated_gpus, work_of};
+use crate::run::{Rounding, Run};
 
 /// Runs a program that must succeed, and returns all that it printed.
 fn printed(command: &mut Command) -> String {
@@ -17,6 +18,20 @@ fn it_exports_only_its_entry_points_and_links_no_ggml() {
     let symbols = |kind| printed(Command::new("nm").args(["--dynamic", "--format=just-symbols", kind]).arg(plugin()));
     assert_eq!(symbols("--defined-only"), "ggml_backend_init\nggml_backend_score\n");
     assert!(!symbols("--undefined-only").contains("ggml"));
+}
+
+#[test]
+fn one_exported_library_loads_in_axletree_and_in_llama_cpp() {
+    let mut plugins = axletree_plugin::Plugins::new();
+    plugins.load_file(minimal_backend()).unwrap();
+    assert_eq!(plugins.register(axletree::Registry::new()).devices()[0].name(), "Minimal0");
+    for host in hosts() {
+        // BERT has no cache, which this backend could not write.
+        let options = ["scenario=embed", "flash=0", "devices=Axletree-Minimal0"];
+        let run = Run::new(&host, Some(&minimal_backend()), "bert-f32", &options);
+        run.assert_matches(&Run::stock(&host, "bert-f32", &options[..2]), Rounding::F16);
+        assert!(work_of("Axletree-Minimal0", &run.log)[0] > 0, "{}", run.log);
+    }
 }
 
 #[test]
