@@ -1,16 +1,19 @@
 //! The list of commands.
 
 use std::ffi::OsString;
+use std::path::PathBuf;
 
 use clap::{Parser, Subcommand};
 
+use crate::backends;
 use crate::commands::{bench, check, devices, metadata, perplexity, plan, plugin, run};
 
 /// llama.cpp's short flags of several letters, which clap would read as several flags.
-const LONG_SHORT_FLAGS: [(&str, &str); 10] = [
+const LONG_SHORT_FLAGS: [(&str, &str); 11] = [
     ("-ctk", "--cache-type-k"),
     ("-ctv", "--cache-type-v"),
     ("-dev", "--device"),
+    ("-hf", "--model"),
     ("-mg", "--main-gpu"),
     ("-ngl", "--n-gpu-layers"),
     ("-ot", "--override-tensor"),
@@ -27,13 +30,15 @@ const FREE_TEXT_FLAGS: [&str; 3] = ["-p", "--prompt", "--system-prompt"];
 pub(crate) struct Cli {
     #[command(subcommand)]
     pub(crate) command: Command,
+    #[command(flatten)]
+    pub(crate) backends: backends::Args,
 }
 
 #[derive(Debug, Subcommand)]
 pub(crate) enum Command {
     /// Stream a model's answer, or chat with it
     Run(run::Args),
-    /// List the devices, and the backends that were skipped
+    /// List the devices, the plugins, and the backends that were skipped
     Devices(devices::Args),
     /// Show where a model would go and why, without reading its weights
     Plan(plan::Args),
@@ -49,14 +54,20 @@ pub(crate) enum Command {
     Plugin(plugin::Args),
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
+    /// Load one library, in order to see whether it crashes or hangs
+    #[command(hide = true)]
+    Probe { library: PathBuf },
 }
 
 pub(crate) fn expand_short_flags(arguments: impl IntoIterator<Item = OsString>) -> Vec<OsString> {
     let mut expanded: Vec<OsString> = Vec::new();
     for argument in arguments {
         let is_text = expanded.last().is_some_and(|previous| FREE_TEXT_FLAGS.iter().any(|flag| previous == flag));
-        let long = LONG_SHORT_FLAGS.iter().find(|(short, _)| argument == *short && !is_text);
-        expanded.push(long.map_or(argument, |(_, long)| long.into()));
+        let long = LONG_SHORT_FLAGS.iter().filter(|_| !is_text).find_map(|(short, long)| {
+            let rest = argument.to_str()?.strip_prefix(short)?;
+            (rest.is_empty() || rest.starts_with('=')).then(|| format!("{long}{rest}"))
+        });
+        expanded.push(long.map_or(argument, OsString::from));
     }
     expanded
 }
@@ -74,7 +85,7 @@ mod tests {
 
     #[test]
     fn a_prompt_is_not_taken_for_a_flag() {
-        let expanded = expand_short_flags(["-ts", "3,1", "-p", "-ts"].map(OsString::from));
-        assert_eq!(expanded, ["--tensor-split", "3,1", "-p", "-ts"]);
+        let expanded = expand_short_flags(["-ts", "3,1", "-ngl=3", "-p", "-ts"].map(OsString::from));
+        assert_eq!(expanded, ["--tensor-split", "3,1", "--n-gpu-layers=3", "-p", "-ts"]);
     }
 }

@@ -3,11 +3,15 @@
 #![forbid(unsafe_code)]
 
 mod args;
+mod backends;
+#[cfg(feature = "wgpu")]
+mod capture;
 mod commands;
 mod failure;
 mod model_args;
 mod open;
 mod output;
+mod probe;
 mod trace;
 mod values;
 
@@ -27,8 +31,8 @@ const GRACE: Duration = Duration::from_millis(500);
 
 fn main() -> ExitCode {
     let cli = Cli::parse_from(args::expand_short_flags(std::env::args_os()));
-    tracing_subscriber::fmt().with_writer(io::stderr).with_max_level(LevelFilter::WARN).without_time().init();
-    match commands::dispatch(cli.command, &cancel_on_interrupt()) {
+    tracing_subscriber::fmt().with_writer(io::stderr).with_max_level(LevelFilter::WARN).without_time().with_target(false).init();
+    match commands::dispatch(cli, &cancel_on_interrupt()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(failure) => failure.report(),
     }

@@ -5,6 +5,7 @@ use std::sync::Mutex;
 
 use axletree::Cancel;
 use axletree::llm::{Hub, Model, ModelFile, ModelOptions, Placement};
+use axletree::plugin::{Candidate, Fate};
 use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
 
 use crate::failure::{Failure, Result};
@@ -41,10 +42,18 @@ fn download_bar(file: &str, size: u64) -> ProgressBar {
 }
 
 pub(crate) fn place(file: &ModelFile, options: &ModelOptions) -> Result<Placement> {
-    Ok(Placement::new(axletree::registry(), file, options)?)
+    Ok(Placement::new(crate::backends::registry(), file, options)?)
 }
 
 pub(crate) fn load(placement: Placement) -> Result<Model> {
     placement.notices().iter().for_each(notice);
+    // The notice of a missing GPU already gives every reason.
+    let is_untold = |failed: &&Candidate| placement.notices().iter().all(|told| !told.contains(&failed.detail));
+    let failed = crate::backends::plugins().candidates().filter(|candidate| candidate.fate == Fate::Failed);
+    failed
+        .filter(is_untold)
+        .for_each(|failed| notice(format_args!("skipped {}: {}", failed.path.display(), failed.detail)));
+    #[cfg(feature = "wgpu")]
+    crate::capture::arm(&placement)?;
     Ok(placement.load()?)
 }

@@ -21,6 +21,12 @@ pub mod cuda {
     pub use axletree_cuda::{CudaBackend, CudaDevice, Pinned, Rates, Vendor};
 }
 
+/// Apple GPUs through Metal, and others through Vulkan. This backend has not yet run on a GPU.
+#[cfg(feature = "wgpu")]
+pub mod wgpu {
+    pub use axletree_wgpu::{Storage, WgpuBackend, WgpuDevice};
+}
+
 /// Converting between F32 values and the block formats of [`DType`].
 pub mod quant {
     pub use axletree_quant::{Error, can_decode, can_encode, decode, encode};
@@ -48,16 +54,57 @@ pub mod llm {
     }
 }
 
-/// The default registry, which is built on first use. Its backends look for devices only when asked.
+/// Backends in shared libraries: Axletree's plugins, and ggml's stock backends.
+#[cfg(feature = "plugins")]
+pub mod plugin {
+    use std::sync::LazyLock;
+
+    pub use axletree_plugin::{Candidate, Fate, Plugins, on_fatal_error};
+
+    /// What the default [`registry`](crate::registry) loads: where it looked, and what became of each library.
+    pub fn loaded() -> &'static Plugins {
+        static PLUGINS: LazyLock<Plugins> = LazyLock::new(|| {
+            let mut plugins = Plugins::new();
+            plugins.load_all();
+            plugins
+        });
+        &PLUGINS
+    }
+
+    /// A new registry with every built-in backend and these plugins.
+    ///
+    /// Where two backends see the same hardware, a plugin ranks below our CUDA and above our Metal and Vulkan.
+    pub fn registry(plugins: &Plugins) -> crate::Registry {
+        crate::built_in(|registry| plugins.register(registry))
+    }
+}
+
+/// The default registry: every built-in backend and, with the `plugins` feature, every installed plugin.
+///
+/// It is built on first use. Its backends look for devices only when asked.
 pub fn registry() -> &'static Registry {
-    static REGISTRY: LazyLock<Registry> = LazyLock::new(new_registry);
+    static REGISTRY: LazyLock<Registry> = LazyLock::new(|| {
+        cfg_select! {
+            feature = "plugins" => plugin::registry(plugin::loaded()),
+            _ => new_registry(),
+        }
+    });
     &REGISTRY
 }
 
-/// A new registry with every built-in backend, to which you can add your own.
+/// A new registry with every built-in backend and no plugin, to which you can add your own.
 pub fn new_registry() -> Registry {
+    built_in(|registry| registry)
+}
+
+fn built_in(add_plugins: impl FnOnce(Registry) -> Registry) -> Registry {
     let registry = Registry::new();
     #[cfg(feature = "cuda")]
     let registry = cuda::Vendor::ALL.iter().copied().map(cuda::CudaBackend::new).fold(registry, Registry::with);
-    registry.with(CpuBackend::new())
+    // Before the plugins, so that none can take its name.
+    let registry = add_plugins(registry.with(CpuBackend::new()));
+    cfg_select! {
+        feature = "wgpu" => registry.with(wgpu::WgpuBackend::new()),
+        _ => registry,
+    }
 }

@@ -33,7 +33,7 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: &Args, cancel: &Cancel) -> Result {
-    let registry = axletree::registry();
+    let registry = crate::backends::registry();
     let devices = if args.device.is_empty() {
         registry
             .skipped()

@@ -1,6 +1,7 @@
 //! `axletree devices`
 
-use axletree::{Device, DeviceInfo};
+use axletree::plugin::Candidate;
+use axletree::{Device, DeviceInfo, Error, ErrorKind};
 use indicatif::HumanBytes;
 use serde_json::{Map, Value, json};
 
@@ -13,27 +14,30 @@ pub(crate) struct Args {
     #[arg(long)]
     json: bool,
     /// In place of the list, time this GPU's copies and its maker's F16 matrix product
-    #[cfg(feature = "cuda")]
     #[arg(long, value_name = "NAME")]
     measure: Option<String>,
 }
 
 pub(crate) fn run(args: &Args) -> Result {
-    let registry = axletree::registry();
-    #[cfg(feature = "cuda")]
+    let registry = crate::backends::registry();
     if let Some(name) = &args.measure {
         return measure(&registry.device(name)?, args.json);
     }
     let (devices, skipped, ranked) = (registry.devices(), registry.skipped(), registry.ranked());
+    let plugins = crate::backends::plugins();
+    let is_plugin = |name: &str| plugins.candidates().any(|candidate| candidate.path.to_string_lossy() == name);
     if args.json {
         let backends = registry
             .features()
             .into_iter()
+            .filter(|(name, _)| !is_plugin(name))
             .map(|(name, features)| json!({"name": name, "features": object(&features)}));
         return print_json(&json!({
             "devices": devices.iter().map(|device| to_json(device, ranked.contains(device))).collect::<Value>(),
             "skipped": skipped.iter().map(|skip| json!({"name": skip.name, "reason": skip.reason})).collect::<Value>(),
             "backends": backends.collect::<Value>(),
+            "plugins": plugins.candidates().map(candidate_to_json).collect::<Value>(),
+            "searched": plugins.searched().iter().map(|path| path.to_string_lossy()).collect::<Value>(),
         }));
     }
     for device in &devices {
@@ -43,25 +47,40 @@ pub(crate) fn run(args: &Args) -> Result {
         print_line(format_args!("{name}: {description} ({kind}{memory}, backend {}{usage})", device.backend()))?;
         features.iter().try_for_each(|(name, value)| print_line(format_args!("    {name}: {value}")))?;
     }
-    skipped.iter().try_for_each(|skip| print_line(format_args!("skipped {}: {}", skip.name, skip.reason)))
+    for skip in skipped.iter().filter(|skip| !is_plugin(&skip.name)) {
+        print_line(format_args!("skipped {}: {}", skip.name, skip.reason))?;
+    }
+    let searched: Vec<_> = plugins.searched().iter().map(|path| path.to_string_lossy()).collect();
+    print_line(format_args!("plugins were sought in {}", searched.join(", ")))?;
+    plugins.candidates().try_for_each(|candidate| print_line(format_args!("    {candidate}")))
 }
 
-#[cfg(feature = "cuda")]
+/// Bytes copied and, where a BLAS library is in use, F16 operations done in a second.
+fn rates(device: &Device) -> axletree::Result<(f64, Option<f64>)> {
+    #[cfg(feature = "cuda")]
+    if let Some(card) = device.downcast::<axletree::cuda::CudaDevice>() {
+        return card.measure().map(|rates| (rates.copy_bytes_per_second, rates.blas_operations_per_second));
+    }
+    #[cfg(feature = "wgpu")]
+    if let Some(card) = device.downcast::<axletree::wgpu::WgpuDevice>() {
+        return Ok((card.copy_bytes_per_second()?, None));
+    }
+    let message = format_args!("{} devices cannot be measured; name a GPU of a built-in backend", device.backend());
+    Err(Error::new(ErrorKind::Unsupported, message))
+}
+
 fn measure(device: &Device, as_json: bool) -> Result {
     let name = device.name();
-    let card = device.downcast::<axletree::cuda::CudaDevice>().ok_or_else(|| {
-        crate::failure::Failure::Error(format!("{name} cannot be measured; name a CUDA, ROCm or MUSA device"))
-    })?;
-    let rates = card.measure().map_err(|error| error.context(name))?;
+    let (copy, blas) = rates(device).map_err(|error| error.context(name))?;
     if as_json {
-        let mut fields = to_json(device, axletree::registry().ranked().contains(device));
-        fields["copy_bytes_per_second"] = rates.copy_bytes_per_second.into();
-        fields["blas_operations_per_second"] = rates.blas_operations_per_second.into();
+        let mut fields = to_json(device, crate::backends::registry().ranked().contains(device));
+        fields["copy_bytes_per_second"] = copy.into();
+        fields["blas_operations_per_second"] = blas.into();
         return print_json(&fields);
     }
-    let blas = rates.blas_operations_per_second.map(|rate| format!("BLAS does {:.1} TFLOP/s in F16", rate / 1e12));
+    let blas = blas.map(|rate| format!("BLAS does {:.1} TFLOP/s in F16", rate / 1e12));
     let blas = blas.as_deref().unwrap_or("no BLAS library is in use");
-    print_line(format_args!("{name}: copies read and write {:.0} GB/s; {blas}", rates.copy_bytes_per_second / 1e9))
+    print_line(format_args!("{name}: copies read and write {:.0} GB/s; {blas}", copy / 1e9))
 }
 
 fn to_json(device: &Device, is_automatic: bool) -> Value {
@@ -76,6 +95,10 @@ fn to_json(device: &Device, is_automatic: bool) -> Value {
         "automatic": is_automatic,
         "features": object(&info.features),
     })
+}
+
+fn candidate_to_json(Candidate { path, score, fate, detail, .. }: &Candidate) -> Value {
+    json!({"path": path.to_string_lossy(), "score": score, "fate": fate.to_string(), "detail": detail})
 }
 
 fn object(features: &[(String, String)]) -> Map<String, Value> {

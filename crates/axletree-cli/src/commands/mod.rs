@@ -16,7 +16,13 @@ use crate::args::{Cli, Command};
 use crate::failure::Result;
 use crate::output::print;
 
-pub(crate) fn dispatch(command: Command, cancel: &Cancel) -> Result {
+pub(crate) fn dispatch(Cli { command, backends }: Cli, cancel: &Cancel) -> Result {
+    if !matches!(
+        command,
+        Command::Metadata(_) | Command::Plugin(_) | Command::Completions { .. } | Command::Probe { .. }
+    ) {
+        backends.load(cancel)?;
+    }
     match command {
         Command::Run(args) => run::run(&args, cancel),
         Command::Devices(args) => devices::run(&args),
@@ -26,6 +32,7 @@ pub(crate) fn dispatch(command: Command, cancel: &Cancel) -> Result {
         Command::Check(args) => check::run(&args, cancel),
         Command::Metadata(args) => metadata::run(&args),
         Command::Plugin(args) => plugin::run(&args),
+        Command::Probe { library } => crate::probe::child(&library),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "axletree", &mut script);

@@ -27,7 +27,7 @@ pub(crate) fn run(args: &Args) -> Result {
             file.display()
         )));
     }
-    let names = axletree::registry().ranked().into_iter().map(|device| match device.name() {
+    let names = axletree::new_registry().ranked().into_iter().map(|device| match device.name() {
         "CPU" => "Axletree".into(),
         name => format!("Axletree-{name}"),
     });
