@@ -7,6 +7,8 @@ use std::process::Command;
 pub struct Host {
     fixtures: PathBuf,
     pub name: String,
+    /// Added to that of each program.
+    pub environment: Vec<(&'static str, PathBuf)>,
 }
 
 /// Every host, or none with a report of the skip.
@@ -17,8 +19,9 @@ pub fn hosts() -> Vec<Host> {
         return Vec::new();
     };
     let names = fixtures.join("hosts").read_dir().unwrap().map(|entry| entry.unwrap().file_name());
-    let hosts: Vec<_> =
-        names.map(|name| Host { fixtures: fixtures.clone(), name: name.display().to_string() }).collect();
+    let hosts: Vec<_> = names
+        .map(|name| Host { fixtures: fixtures.clone(), name: name.display().to_string(), environment: Vec::new() })
+        .collect();
     assert!(!hosts.is_empty());
     hosts
 }
@@ -36,12 +39,13 @@ impl Host {
         let mut command = Command::new(self.path(program));
         // Stock threads that spin while they wait would starve the tests beside them.
         command.env_remove("GGML_BACKEND_PATH").env("OMP_WAIT_POLICY", "passive").env("GGML_DISABLE_VULKAN", "1");
+        command.envs(self.environment.clone());
         command.envs(plugin.map(|plugin| ("GGML_BACKEND_PATH", plugin)));
         command
     }
 }
 
-fn built(path: &str) -> PathBuf {
+pub fn built(path: &str) -> PathBuf {
     let library = env::current_exe().unwrap().ancestors().nth(2).unwrap().join(path);
     assert!(library.exists(), "{} is missing: run `cargo test` without --test, to build it", library.display());
     library

@@ -10,3 +10,5 @@ mod loading;
 mod run;
 mod server;
 mod sessions;
+#[cfg(feature = "wgpu")]
+mod vulkan;
