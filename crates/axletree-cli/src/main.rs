@@ -31,7 +31,13 @@ const GRACE: Duration = Duration::from_millis(500);
 
 fn main() -> ExitCode {
     let cli = Cli::parse_from(args::expand_short_flags(std::env::args_os()));
-    tracing_subscriber::fmt().with_writer(io::stderr).with_max_level(LevelFilter::WARN).without_time().with_target(false).init();
+    tracing_subscriber::fmt()
+        .with_writer(io::stderr)
+        .with_max_level(LevelFilter::WARN)
+        .without_time()
+        .log_internal_errors(false)
+        .with_target(false)
+        .init();
     match commands::dispatch(cli, &cancel_on_interrupt()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(failure) => failure.report(),

@@ -19,7 +19,7 @@ pub(crate) struct ModelArgs {
     #[arg(short, long, value_name = "N", default_value_t = 512, value_parser = values::positive)]
     batch_size: usize,
     /// CPU threads [default: the cores that this process may use]
-    #[arg(short, long, value_name = "N")]
+    #[arg(short, long, value_name = "N", value_parser = values::threads, allow_negative_numbers = true)]
     threads: Option<usize>,
     #[command(flatten)]
     placement: PlacementArgs,
@@ -103,7 +103,7 @@ impl PlacementArgs {
         }
         for (device, bytes) in &self.memory_budget {
             let every_device =
-                || axletree::registry().devices().iter().map(|device| device.name().to_owned()).collect();
+                || crate::backends::registry().devices().iter().map(|device| device.name().to_owned()).collect();
             let names: Vec<String> = device.as_ref().map_or_else(every_device, |name| vec![name.clone()]);
             options = names.into_iter().fold(options, |options, name| options.memory_budget(name, *bytes));
         }

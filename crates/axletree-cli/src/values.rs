@@ -1,6 +1,7 @@
 //! Parsers for the values of flags.
 
 use axletree::DType;
+use axletree::llm::decode_text;
 
 pub(crate) fn dtype(text: &str) -> Result<DType, String> {
     DType::from_name(text).ok_or_else(|| {
@@ -11,11 +12,30 @@ pub(crate) fn dtype(text: &str) -> Result<DType, String> {
 
 /// A count, where `all` and llama.cpp's -1 mean no limit.
 pub(crate) fn limit(text: &str) -> Result<usize, String> {
-    if ["all", "-1"].contains(&text) {
+    if text == "-1" || text.eq_ignore_ascii_case("all") {
         Ok(usize::MAX)
     } else {
         text.parse().map_err(|_| "expected a count, or `all`".into())
     }
+}
+
+pub(crate) fn positive_limit(text: &str) -> Result<usize, String> {
+    limit(text).ok().filter(|&count| count > 0).ok_or_else(|| "expected a count above 0, or `all`".into())
+}
+
+/// 0 and llama.cpp's -1 both leave the choice to the backend.
+pub(crate) fn threads(text: &str) -> Result<usize, String> {
+    if text == "-1" { Ok(0) } else { text.parse().map_err(|_| "expected a count, or 0 for the default".into()) }
+}
+
+/// llama.cpp's -1 is a random seed.
+pub(crate) fn seed(text: &str) -> Result<u64, String> {
+    if text == "-1" { Ok(fastrand::u64(..)) } else { text.parse().map_err(|_| "expected a whole number".into()) }
+}
+
+/// Text as a file would give it, since `"$(cat FILE)"` keeps a byte-order mark and carriage returns.
+pub(crate) fn text(text: &str) -> Result<String, String> {
+    decode_text(text.strip_suffix('\r').unwrap_or(text).as_bytes()).map_err(|error| error.to_string())
 }
 
 pub(crate) fn positive(text: &str) -> Result<usize, String> {
@@ -29,12 +49,17 @@ pub(crate) fn non_negative(text: &str) -> Result<f32, String> {
         .ok_or_else(|| "expected a number, 0 or more".into())
 }
 
+pub(crate) fn fraction(text: &str) -> Result<f32, String> {
+    non_negative(text).ok().filter(|&number| number <= 1.0).ok_or_else(|| "expected a number from 0 to 1".into())
+}
+
 /// A list that is one value to clap.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct List<T>(pub(crate) Vec<T>);
 
 pub(crate) fn proportions(text: &str) -> Result<List<f32>, String> {
-    text.split([',', '/']).map(non_negative).collect::<Result<_, _>>().map(List)
+    let shares = text.split([',', '/']).map(non_negative).collect::<Result<_, _>>();
+    shares.map(List).map_err(|_| "expected numbers of 0 or more, such as 3,1 or 3/1 or 0.75,0.25".into())
 }
 
 /// `PATTERN=DEVICE`, several joined by commas. A pattern may itself hold commas, as in `{1,2}`.

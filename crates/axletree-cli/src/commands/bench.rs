@@ -34,6 +34,7 @@ pub(crate) struct Args {
     batch_size: Vec<usize>,
     /// CPU threads; 0 for the cores that this process may use
     #[arg(short, long, value_name = "N,...", default_value = "0", value_delimiter = ',')]
+    #[arg(value_parser = values::threads, allow_negative_numbers = true)]
     threads: Vec<usize>,
     /// Timed runs of each test, after one to warm up
     #[arg(short, long, value_name = "N", default_value_t = 5, value_parser = values::positive)]
@@ -123,7 +124,7 @@ pub(crate) fn run(args: &Args, cancel: &Cancel) -> Result {
 }
 
 fn tests(args: &Args) -> Vec<Test> {
-    let cpu = axletree::registry().device("CPU").ok();
+    let cpu = crate::backends::registry().device("CPU").ok();
     let default_threads = cpu.and_then(|cpu| cpu.info().feature("threads")?.parse().ok()).unwrap_or(0);
     let prompts = args.n_prompt.iter().map(|&len| (len, 0));
     let lengths = prompts.chain(args.n_gen.iter().map(|&len| (0, len))).filter(|&lengths| lengths != (0, 0));

@@ -22,7 +22,8 @@ pub(crate) struct Args {
     #[arg(short, long)]
     file: PathBuf,
     /// Score only this many chunks, each as long as the context (512 by default)
-    #[arg(long, value_name = "N", default_value = "all", value_parser = values::limit, allow_negative_numbers = true)]
+    #[arg(long, value_name = "N", default_value = "all", allow_negative_numbers = true)]
+    #[arg(value_parser = values::positive_limit)]
     chunks: usize,
     #[command(flatten)]
     trace: TraceArgs,

@@ -6,7 +6,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use axletree::Cancel;
-use axletree::llm::{Context, Message, Sample, Sampler, Tokenizer, decode_text, read_text};
+use axletree::llm::{Context, Message, Sampler, Tokenizer, decode_text, read_text};
 
 use crate::failure::{Failure, Result};
 use crate::model_args::ModelArgs;
@@ -22,12 +22,14 @@ const MAX_TOKEN_BYTES: usize = 256;
 pub(crate) struct Args {
     /// The prompt. Without one, it is read from standard input, or a chat starts if that is a terminal
     #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true, conflicts_with = "file")]
+    #[arg(value_parser = values::text)]
     prompt: Option<String>,
     /// A file that holds the prompt
     #[arg(short, long)]
     file: Option<PathBuf>,
     /// Instructions that come before the conversation (-sys)
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true, conflicts_with = "raw")]
+    #[arg(value_parser = values::text)]
     system_prompt: Option<String>,
     /// Continue the prompt as it is, without the chat template
     #[arg(long)]
@@ -54,13 +56,13 @@ struct SamplingArgs {
     #[arg(long, value_name = "K", default_value_t = 40)]
     top_k: usize,
     /// Keep the fewest tokens whose probabilities add up to this
-    #[arg(long, value_name = "P", default_value_t = 0.95, value_parser = values::non_negative)]
+    #[arg(long, value_name = "P", default_value_t = 0.95, value_parser = values::fraction)]
     top_p: f32,
     /// Drop tokens less likely than this fraction of the likeliest
-    #[arg(long, value_name = "P", default_value_t = 0.05, value_parser = values::non_negative)]
+    #[arg(long, value_name = "P", default_value_t = 0.05, value_parser = values::fraction)]
     min_p: f32,
     /// Make the answer repeatable
-    #[arg(short, long, value_name = "N")]
+    #[arg(short, long, value_name = "N", value_parser = values::seed, allow_negative_numbers = true)]
     seed: Option<u64>,
 }
 
@@ -104,7 +106,7 @@ pub(crate) fn run(args: &Args, cancel: &Cancel) -> Result {
 }
 
 fn prompt_text(args: &Args) -> Result<Option<String>> {
-    let saved = match (&args.prompt, &args.file) {
+    let mut saved = match (&args.prompt, &args.file) {
         (Some(prompt), _) => return Ok(Some(prompt.clone())),
         (None, Some(path)) => read_text(path)?,
         (None, None) if io::stdin().is_terminal() => return Ok(None),
@@ -113,7 +115,8 @@ fn prompt_text(args: &Args) -> Result<Option<String>> {
     if saved.is_empty() {
         return Err(Failure::Error("the prompt is empty; give one with -p or -f".into()));
     }
-    Ok(Some(saved.strip_suffix('\n').unwrap_or(&saved).to_owned()))
+    saved.truncate(saved.strip_suffix('\n').unwrap_or(&saved).len());
+    Ok(Some(saved))
 }
 
 fn encode(args: &Args, tokenizer: &Tokenizer, text: String) -> Result<Vec<u32>> {
@@ -135,6 +138,12 @@ fn chat(args: &Args, tokenizer: &Tokenizer, speaker: &mut Speaker<'_>) -> Result
         let _ = write!(io::stderr(), "\n> ");
         let Some(line) = io::stdin().lines().next().transpose()? else { return Ok(()) };
         if line.trim().is_empty() {
+            continue;
+        }
+        // A message that cannot fit even alone must not cost the conversation.
+        let alone = tokenizer.encode_chat(&[&messages[..first_turn], &[Message::user(&line)]].concat())?;
+        if let Err(error) = speaker.context.model().placement().check_prompt_len(alone.len()) {
+            notice(error);
             continue;
         }
         messages.push(Message::user(line));
@@ -159,7 +168,7 @@ impl Speaker<'_> {
     /// Streams the answer, and then says where and how fast it was made.
     fn answer(&mut self, prompt: &[u32]) -> Result<String> {
         let start = Instant::now();
-        let mut generation = self.context.generate(prompt, |logits: &[f32]| self.sampler.sample(logits))?;
+        let mut generation = self.context.generate(prompt, &mut self.sampler)?;
         let (prompt_time, computed) = (start.elapsed(), generation.computed_prompt_len());
         let (mut answer, mut count) = (String::new(), 0);
         for text in generation.by_ref().take(self.limit) {

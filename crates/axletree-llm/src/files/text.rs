@@ -9,6 +9,7 @@ use axletree_core::{Error, ErrorKind, Result};
 use crate::errors::{invalid_input, io_error};
 
 const MAX_TEXT_MIB: u64 = 128;
+const PIECE_BYTES: usize = 1 << 20;
 
 /// Reads a text file with [`decode_text`].
 pub fn read_text(path: impl AsRef<Path>) -> Result<String> {
@@ -28,15 +29,16 @@ pub(crate) fn read_text_within(path: &Path, limit_mib: u64) -> Result<String> {
 }
 
 fn decode_within(mut input: impl Read, limit_mib: u64) -> Result<String> {
-    let mut read = |most| {
-        let mut bytes = Vec::new();
-        input.by_ref().take(most).read_to_end(&mut bytes).map_err(|error| Error::new(ErrorKind::Io, error))?;
-        Ok::<_, Error>(bytes)
-    };
-    let bytes = read(limit_mib << 20)?;
-    // Read apart, so that one byte too many does not double the buffer.
-    let excess = if bytes.len() as u64 == limit_mib << 20 { read(1)?.len() } else { 0 };
-    check_len((bytes.len() + excess) as u64, limit_mib)?;
+    // A piece at a time, so that input past the limit does not double the buffer.
+    let mut bytes = Vec::new();
+    loop {
+        bytes.reserve_exact(PIECE_BYTES);
+        let read = input.by_ref().take(PIECE_BYTES as u64).read_to_end(&mut bytes);
+        check_len(bytes.len() as u64, limit_mib)?;
+        if read.map_err(|error| Error::new(ErrorKind::Io, error))? < PIECE_BYTES {
+            break;
+        }
+    }
 
     let text = match bytes.as_slice() {
         [0xFF, 0xFE, units @ ..] => from_utf16(units, u16::from_le_bytes),
@@ -45,8 +47,11 @@ fn decode_within(mut input: impl Read, limit_mib: u64) -> Result<String> {
     };
     // UTF-32, and UTF-16 without a mark, can pass for text in which most characters are NUL.
     let text = text.filter(|text| !text.chars().take(2).any(|letter| letter == '\0'));
-    let text = text.ok_or_else(|| invalid_input("this is not UTF-8 text; save it as UTF-8"))?;
-    Ok(text.strip_prefix('\u{FEFF}').unwrap_or(&text).replace("\r\n", "\n"))
+    let mut text = text.ok_or_else(|| invalid_input("this is not UTF-8 text; save it as UTF-8"))?;
+    if text.starts_with('\u{FEFF}') {
+        text.remove(0);
+    }
+    Ok(if text.contains("\r\n") { text.replace("\r\n", "\n") } else { text })
 }
 
 fn check_len(bytes: u64, limit_mib: u64) -> Result<()> {

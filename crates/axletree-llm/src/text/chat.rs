@@ -136,7 +136,7 @@ mod tests {
     #[test]
     fn a_refusal_and_an_endless_loop_are_errors() {
         assert!(render("{{ raise_exception('no users') }}", "").unwrap_err().to_string().contains("no users"));
-        let endless = "{% for a in range(9999) %}{% for b in range(9999) %}{{ b }}{% endfor %}{% endfor %}";
+        let endless = "{% for a in range(9999) %}{% for b in range(9999) %}{% endfor %}{% endfor %}";
         assert!(render(endless, "").unwrap_err().to_string().contains("5000000 steps"));
         assert!(render("{{ 'x' * 2000000 }}", "").unwrap_err().to_string().contains("1048576 bytes"));
     }

@@ -1,62 +1,10 @@
-//! The command, as a user or a script runs it.
-
-#[path = "../../axletree/tests/llm/support/gguf.rs"]
-#[allow(dead_code, reason = "the library's tests use the rest")]
-mod gguf;
+//! What each command prints, and how it ends.
 
 use std::fs;
-use std::io::{BufRead, BufReader, Read};
-use std::process::{Command, Stdio};
 
 use serde_json::Value;
-use tempfile::TempDir;
 
-use gguf::{Gguf, number};
-
-/// A folder with `tiny.gguf`, in which commands run offline.
-struct Desk(TempDir);
-
-struct Outcome {
-    status: Option<i32>,
-    stdout: String,
-    stderr: String,
-}
-
-impl Desk {
-    fn new() -> Desk {
-        let folder = TempDir::new().unwrap();
-        Gguf::tiny().write(folder.path(), "tiny.gguf");
-        Desk(folder)
-    }
-
-    fn write(&self, name: &str, bytes: impl AsRef<[u8]>) {
-        fs::write(self.0.path().join(name), bytes).unwrap();
-    }
-
-    fn command(&self, line: &str) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_axletree"));
-        command.args(line.split(' ')).current_dir(self.0.path()).stdin(Stdio::null());
-        command.env("HF_HUB_OFFLINE", "1").env("HF_HUB_CACHE", self.0.path());
-        command
-    }
-
-    fn run(&self, line: &str) -> Outcome {
-        let output = self.command(line).output().unwrap();
-        let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
-        Outcome { status: output.status.code(), stdout, stderr }
-    }
-
-    #[track_caller]
-    fn succeed(&self, line: &str) -> Outcome {
-        let outcome = self.run(line);
-        assert_eq!(outcome.status, Some(0), "{line}: {}", outcome.stderr);
-        outcome
-    }
-
-    fn json(&self, line: &str) -> Value {
-        serde_json::from_str(&self.succeed(line).stdout).unwrap()
-    }
-}
+use crate::{Desk, Gguf};
 
 #[test]
 fn run_is_repeatable_and_ends_with_the_device_and_the_speed() {
@@ -66,19 +14,6 @@ fn run_is_repeatable_and_ends_with_the_device_and_the_speed() {
     assert!(first.stdout == answer(1).stdout && first.stdout != answer(2).stdout);
     let [summary] = first.stderr.lines().collect::<Vec<_>>()[..] else { panic!("{}", first.stderr) };
     assert!(summary.starts_with("CPU (") && summary.ends_with("tokens/s"), "{summary}");
-}
-
-#[test]
-fn a_byte_order_mark_and_crlf_change_nothing() {
-    let desk = Desk::new();
-    let text = "één regel\n第二行\n".repeat(8);
-    desk.write("clean.txt", &text);
-    desk.write("saved.txt", format!("\u{FEFF}{}", text.replace('\n', "\r\n")));
-    for command in ["perplexity -c 64", "run --raw -n 8 --temp 0"] {
-        let result = |file| desk.succeed(&format!("{command} -m tiny.gguf -f {file}")).stdout;
-        assert_eq!(result("clean.txt"), result("saved.txt"));
-    }
-    assert!(desk.succeed("perplexity -m tiny.gguf -f clean.txt -c 64 --chunks 1").stdout.starts_with("PPL = "));
 }
 
 #[test]
@@ -104,16 +39,23 @@ fn a_failure_is_one_line_and_status_1() {
         ("check -dev CPU --filter nonsense", "no case"),
     ];
     for (line, cause) in cases {
-        let Outcome { status, stdout, stderr } = desk.run(line);
-        assert_eq!((status, stdout.as_str(), stderr.lines().count()), (Some(1), "", 1), "{line}: {stderr}");
-        assert!(stderr.starts_with("error: ") && stderr.contains(cause), "{line}: {stderr}");
+        desk.run(line).assert_failed(cause);
     }
 }
 
 #[test]
 fn bad_usage_is_status_2() {
     let desk = Desk::new();
-    for (line, hint) in [("run", "--model"), ("run -m x --quantize q9", "Q8_0"), ("plan -m x -ts 3,x", "number")] {
+    let cases = [
+        ("run", "--model"),
+        ("runn", "'run'"),
+        ("run -m x --quantize q9", "Q8_0"),
+        ("run -m x --top-p 95", "from 0 to 1"),
+        ("plan -m x -ts 3;1", "3,1"),
+        ("plan -m x -sm rows", "none, layer, row"),
+        ("perplexity -m x -f y --chunks 0", "above 0"),
+    ];
+    for (line, hint) in cases {
         let outcome = desk.run(line);
         assert!(outcome.status == Some(2) && outcome.stderr.contains(hint), "{line}: {}", outcome.stderr);
     }
@@ -168,27 +110,4 @@ fn check_metadata_and_completions_work() {
     assert!(desk.succeed("check -dev cpu -m tiny.gguf").stdout.contains("CPU: passed"));
     assert!(desk.succeed("metadata -m tiny.gguf").stdout.contains("llama.block_count = 2"));
     assert!(desk.succeed("completions bash").stdout.contains("--tensor-split"));
-}
-
-#[test]
-fn a_closed_output_ends_quietly() {
-    let (reader, writer) = std::io::pipe().unwrap();
-    drop(reader);
-    let output = Desk::new().command("run -m tiny.gguf -dev CPU -p hi").stdout(writer).output().unwrap();
-    assert_eq!((output.status.code(), output.stderr.as_slice()), (Some(0), &[][..]));
-}
-
-#[cfg(unix)]
-#[test]
-fn ctrl_c_is_status_130() {
-    let desk = Desk::new();
-    Gguf::tiny().with("llama.context_length", number(8)).write(desk.0.path(), "short.gguf");
-    // The notice about the context's length says that the handler is in place.
-    let mut command = desk.command("bench -m short.gguf -dev CPU -p 2000 -n 0 -r 1000000 -t 1");
-    let mut child = command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
-    let (mut stderr, mut text) = (BufReader::new(child.stderr.take().unwrap()), String::new());
-    stderr.read_line(&mut text).unwrap();
-    assert!(Command::new("sh").args(["-c", &format!("kill -INT {}", child.id())]).status().unwrap().success());
-    stderr.read_to_string(&mut text).unwrap();
-    assert_eq!((child.wait().unwrap().code(), text.lines().count()), (Some(130), 1), "{text}");
 }
