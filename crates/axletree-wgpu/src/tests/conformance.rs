@@ -12,18 +12,20 @@ use crate::settings::Settings;
 use crate::{lock, native};
 
 /// Cases that between them use every template.
-const SAMPLE: [&str; 12] = [
-    "chain Q4_K reused",
-    "chain norms reused",
-    "chain unfused reused",
+const SAMPLE: [&str; 14] = [
+    "chain/layer/Q4_K/Reused/1",
+    "matmul/Q4_K/Weights/512x37x5",
+    "argsort/descending/ties",
+    "chain/norms/F32/Reused/3",
+    "chain/unfused_attention/F32/Reused/1",
     "attention/Q8_0/head_64",
     "attention/F16/long_cache",
-    "matmul/F32/Weights/96x",
+    "matmul/F32/Weights/96x37x17",
     "softmax/sinks",
     "sum_rows",
     "pad/around",
-    "set_rows repeated",
-    "bad_index matmul_id 19",
+    "set_rows/F16/repeated",
+    "bad_index/matmul_id/Q8_0 19",
     "stream/",
 ];
 
@@ -239,14 +241,24 @@ fn tokens_beyond_f16_are_scaled_and_their_neighbours_are_not() {
     });
 }
 
-/// At this width lavapipe reports 32 lanes, and sums 16 of them.
 #[test]
-#[cfg(not(target_vendor = "apple"))]
-fn a_driver_with_wrong_subgroups_does_without_them() {
+fn a_device_whose_matrices_are_wrong_does_without_them() {
+    on_device(|| {
+        // Groups then have too few subgroups to fill a tile.
+        let disguise = Disguise { widest_subgroup: Some(2), ..Disguise::default() };
+        let device = device(Settings { disguise, ..Settings::default() });
+        assert!(own(&device).gpu.card.offered.matrices.is_some() || native::IS_METAL);
+        assert_eq!(own(&device).abilities().unwrap().matrices, None);
+        passes(&device, &["matmul/Q4_K/Weights/512x37x70"]);
+    });
+}
+
+#[test]
+#[ignore = "it takes minutes on lavapipe"]
+fn a_sample_passes_with_subgroups_of_32() {
     on_device_of_width(32, || {
-        let device = device(plain());
-        assert!(own(&device).gpu.card.offered.subgroups);
-        assert_eq!(own(&device).abilities().unwrap(), crate::card::Abilities::default());
-        passes(&device, &["chain/layer/Q8_0/Reused/1"]);
+        let device = untested(plain());
+        assert_width(&device, 32);
+        passes(&device, &SAMPLE);
     });
 }

@@ -29,6 +29,7 @@ pub(crate) struct Disguise {
     total_memory: Option<u64>,
     max_buffer: Option<usize>,
     max_binding: Option<usize>,
+    widest_subgroup: Option<u32>,
     cannot_wrap: bool,
 }
 
@@ -39,6 +40,9 @@ impl Disguise {
         card.facts.page = card.facts.page.filter(|_| !self.cannot_wrap);
         card.max_buffer = self.max_buffer.unwrap_or(card.max_buffer);
         card.max_binding = self.max_binding.unwrap_or(card.max_binding);
+        if let (Some(matrices), Some(width)) = (&mut card.offered.matrices, self.widest_subgroup) {
+            matrices.widest_subgroup = width;
+        }
         card
     }
 

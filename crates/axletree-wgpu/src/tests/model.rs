@@ -64,7 +64,7 @@ fn a_model_larger_than_a_buffer_runs_and_a_tensor_larger_than_one_goes_to_the_cp
         let options = on(&[&name(0)]);
         assert_mentions(
             place(&registry, DType::F32, &options).notices().concat(),
-            &["token_embd.weight", "largest buffer"],
+            &["kept on the CPU", "ffn_gate.weight", "largest buffer"],
         );
         assert_like_cpu(&registry, DType::F32, &options);
     });
@@ -80,7 +80,7 @@ fn a_token_takes_eleven_dispatches_a_layer_and_the_memory_that_was_planned() {
         model.eval(&[1; 60]).unwrap();
         model.set_profiling(true);
         model.eval(&[1]).unwrap();
-        let kernels = model.take_events().into_iter().filter(|event| !event.name.starts_with("copy"));
+        let kernels = model.take_events().into_iter().filter(|event| event.name != "transfer");
         // The others are three lookups, the last norm and the output.
         assert_eq!(kernels.count(), 11 * LAYERS + 5);
         let used = context(&registry.device(&name(0)).unwrap()).used.load(Relaxed);
