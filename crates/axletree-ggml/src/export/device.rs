@@ -153,8 +153,10 @@ extern "C" fn description(device: &Exported) -> *const c_char {
 
 /// The free and total bytes. llama.cpp gives a device only as many layers as fit in the former.
 fn free_and_total(device: &Device) -> (usize, usize) {
+    /// For a device that knows neither. Older hosts divide by the free bytes, and fail to load a model if they are 0.
+    const UNLIMITED: u64 = 1 << 40;
     let total = device.info().total_memory;
-    let free = logged(|| device.free_memory()).map_or(0, |free| free.or(total).unwrap_or(0));
+    let free = logged(|| device.free_memory()).map_or(0, |free| free.or(total).unwrap_or(UNLIMITED));
     (free as usize, total.unwrap_or(free) as usize)
 }
 

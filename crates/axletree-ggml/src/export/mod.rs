@@ -44,13 +44,15 @@ macro_rules! export_registry {
             #[unsafe(no_mangle)]
             #[unsafe(naked)]
             unsafe extern "C" fn ggml_backend_init() -> *const ::std::ffi::c_void {
-                #[cfg(target_arch = "x86_64")]
-        ::std::arch::naked_asm!("mov rdi, [rsp]", "jmp {}", sym initialize);
+                #[cfg(all(target_arch = "x86_64", windows))]
+        ::std::arch::naked_asm!("mov rcx, [rsp]", "jmp {}", sym axletree_ggml_init);
+                #[cfg(all(target_arch = "x86_64", unix))]
+        ::std::arch::naked_asm!("mov rdi, [rsp]", "jmp {}", sym axletree_ggml_init);
                 #[cfg(target_arch = "aarch64")]
-        ::std::arch::naked_asm!("mov x0, x30", "b {}", sym initialize);
+        ::std::arch::naked_asm!("mov x0, x30", "b {}", sym axletree_ggml_init);
             }
 
-            unsafe extern "C" fn initialize(caller: *const ::std::ffi::c_void) -> *const ::std::ffi::c_void {
+            unsafe extern "C" fn axletree_ggml_init(caller: *const ::std::ffi::c_void) -> *const ::std::ffi::c_void {
                 let with_registry = |export: &mut dyn FnMut(&_)| export($registry);
                 // SAFETY: only ggml calls its entry point.
                 unsafe { $crate::initialize(caller, with_registry) }
