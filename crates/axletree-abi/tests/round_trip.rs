@@ -168,7 +168,10 @@ impl Drop for Unruly {
 
 #[test]
 fn no_panic_crosses_in_either_direction() -> Result<()> {
-    let error = load(plugin!(None::<Unruly>.expect("in init"))).unwrap_err();
+    fn broken() -> Unruly {
+        panic!("in init")
+    }
+    let error = load(plugin!(broken())).unwrap_err();
     assert_eq!(error.to_string(), "the backend panicked: in init");
 
     let device = load(plugin!(Unruly))?.best()?;

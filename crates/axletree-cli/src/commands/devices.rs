@@ -1,7 +1,7 @@
 //! `axletree devices`
 
 use axletree::plugin::Candidate;
-use axletree::{Device, DeviceInfo, Error, ErrorKind};
+use axletree::{Device, DeviceInfo, DeviceKind, Error, ErrorKind};
 use indicatif::HumanBytes;
 use serde_json::{Map, Value, json};
 
@@ -23,7 +23,7 @@ pub(crate) fn run(args: &Args) -> Result {
     if let Some(name) = &args.measure {
         return measure(&registry.device(name)?, args.json);
     }
-    let (devices, skipped, ranked) = (registry.devices(), registry.skipped(), registry.ranked());
+    let (devices, skipped, ranked) = (registry.devices(), registry.skipped(), automatic());
     let plugins = crate::backends::plugins();
     let is_plugin = |name: &str| plugins.candidates().any(|candidate| candidate.path.to_string_lossy() == name);
     if args.json {
@@ -55,6 +55,13 @@ pub(crate) fn run(args: &Args) -> Result {
     plugins.candidates().try_for_each(|candidate| print_line(format_args!("    {candidate}")))
 }
 
+/// The devices that a model uses when none is named: a plugin's CPU is not among them.
+fn automatic() -> Vec<Device> {
+    let mut ranked = crate::backends::registry().ranked();
+    ranked.dedup_by(|next, kept| [next, kept].iter().all(|device| device.info().kind == DeviceKind::Cpu));
+    ranked
+}
+
 /// Bytes copied and, where a BLAS library is in use, F16 operations done in a second.
 fn rates(device: &Device) -> axletree::Result<(f64, Option<f64>)> {
     #[cfg(feature = "cuda")]
@@ -73,7 +80,7 @@ fn measure(device: &Device, as_json: bool) -> Result {
     let name = device.name();
     let (copy, blas) = rates(device).map_err(|error| error.context(name))?;
     if as_json {
-        let mut fields = to_json(device, crate::backends::registry().ranked().contains(device));
+        let mut fields = to_json(device, automatic().contains(device));
         fields["copy_bytes_per_second"] = copy.into();
         fields["blas_operations_per_second"] = blas.into();
         return print_json(&fields);
