@@ -56,8 +56,12 @@ impl Allocation {
     /// # Safety
     /// The device works in host memory, and `memory` outlives every use of the result.
     pub(super) unsafe fn around(hardware: &Arc<Hardware>, memory: &HostMemory) -> Result<Allocation> {
+        if memory.size() == 0 {
+            // Its address may round down to null, on which ggml aborts.
+            return Allocation::new(hardware, 0);
+        }
         // ggml wants a buffer to be aligned, though not its tensors. The bytes before ours are never touched.
-        let (start, size) = (memory.as_ptr(), memory.size().max(1));
+        let (start, size) = (memory.as_ptr(), memory.size());
         let skew = start.addr() % hardware.memory.alignment;
         // SAFETY: this only notes the range.
         let buffer = unsafe { (hardware.api.backend_cpu_buffer_from_ptr)(start.wrapping_sub(skew), skew + size) };
@@ -171,11 +175,11 @@ impl Allocation {
         Ok(())
     }
 
-    pub(super) fn clear(&self, value: u8) {
+    pub(super) fn zero(&self) {
         lock(&self.weights).arriving.clear();
         let _turn = self.hardware.gate.enter();
         // SAFETY: the buffer is alive.
-        unsafe { (self.hardware.api.backend_buffer_clear)(self.buffer, value) }
+        unsafe { (self.hardware.api.backend_buffer_clear)(self.buffer, 0) }
     }
 
     /// Stores the pieces of weights that a run on these tensors would otherwise miss.

@@ -21,7 +21,7 @@ impl Expansion {
         if rules::is_idle(node) {
             return Ok(expansion);
         }
-        rules::check(&hardware.api, node)?;
+        rules::check(hardware, node)?;
         let (op, matrix) = (*node.op(), &node.inputs()[0].layout);
         let is_plain_blocks = matrix.dtype().is_quantized() && !matrix.is_weights();
         if matches!(op, Op::MatMul | Op::MatMulId) && is_plain_blocks && hardware.room_for(matrix) > matrix.size() {

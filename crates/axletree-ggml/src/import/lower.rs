@@ -128,3 +128,27 @@ fn strides(layout: &Layout) -> [usize; 4] {
         stride
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use axletree_core::DType;
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(7), ..ProptestConfig::default() })]
+
+        #[test]
+        fn strides_keep_every_address_and_are_ggmls_own_for_a_contiguous_view(
+            dims in prop::array::uniform4(1usize..4),
+            order in Just([0, 1, 2, 3]).prop_shuffle(),
+        ) {
+            let view = Layout::new(DType::F16, &dims).unwrap().permute(order).unwrap();
+            prop_assert!(Layout::strided(DType::F16, view.shape(), strides(&view), 0).unwrap().coincides_with(&view));
+            let dense = Layout::new(DType::F16, &view.shape()).unwrap();
+            prop_assert_eq!(strides(&view) == dense.strides(), view.is_contiguous());
+        }
+    }
+}

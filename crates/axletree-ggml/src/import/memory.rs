@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use axletree_core::{Buffer, BufferTypeInfo, HostMemory, Layout, Result, backend};
+use axletree_core::{Buffer, BufferTypeInfo, DType, HostMemory, Layout, Result, backend};
 
 use super::allocation::Allocation;
 use super::declined;
@@ -21,7 +21,7 @@ unsafe impl backend::BufferType for Memory {
             return Ok(Box::new(HostMemory::zeroed(size)?));
         }
         let allocation = Allocation::new(&self.0, size)?;
-        allocation.clear(0);
+        allocation.zero();
         Ok(Box::new(DeviceBuffer(Arc::new(allocation))))
     }
 
@@ -50,9 +50,14 @@ unsafe impl backend::Buffer for DeviceBuffer {
         self.0.read(tensor, offset, data)
     }
 
-    unsafe fn clear(&self, _size: usize, value: u8) -> Result<()> {
-        self.0.clear(value);
-        Ok(())
+    unsafe fn clear(&self, size: usize, value: u8) -> Result<()> {
+        self.0.zero();
+        if value == 0 {
+            return Ok(());
+        }
+        // ggml's Vulkan backend would put the value in only one byte of each word.
+        // SAFETY: the caller vouches for the whole buffer, which is allocated in whole words.
+        unsafe { self.fill(&Layout::new(DType::I32, &[size.div_ceil(4)])?, 0, size, value) }
     }
 }
 

@@ -3,10 +3,10 @@
 //! `supports_op` is no guard: the CPU backend's says yes to much that makes it abort, and the RPC backend's to all.
 
 use axletree_core::DType::{self, F16, F32, I64, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0};
-use axletree_core::{Layout, Node, Op, Result};
+use axletree_core::{Glu, Layout, Node, Op, Result, Unary};
 
-use super::api::Api;
 use super::declined;
+use super::device::Hardware;
 
 /// Whether the node leaves all memory as it is.
 pub(super) fn is_idle(node: &Node) -> bool {
@@ -14,14 +14,16 @@ pub(super) fn is_idle(node: &Node) -> bool {
 }
 
 /// Declines what no arrangement of the operands would make safe, or give our meaning.
-pub(super) fn check(api: &Api, node: &Node) -> Result<()> {
+pub(super) fn check(hardware: &Hardware, node: &Node) -> Result<()> {
+    let api = &hardware.api;
     let demand = |holds: bool, reason: &str| if holds { Ok(()) } else { Err(declined(reason)) };
     for layout in node.inputs().iter().chain([node.output()]).map(|operand| &operand.layout) {
         if !api.has_type(layout.dtype()) {
             return Err(declined(format_args!("ggml {} has no type {}", api.host.version(), layout.dtype())));
         }
         demand(!layout.is_empty(), "ggml cannot compute a result from an empty input")?;
-        demand(i32::try_from(layout.len()).is_ok(), "ggml's kernels count values in 32 bits")?;
+        let count = if layout.is_weights() { layout.rows().max(layout.shape()[0]) } else { layout.len() };
+        demand(i32::try_from(count).is_ok(), "ggml's kernels count in 32 bits")?;
     }
     let input = |index: usize| &node.inputs()[index].layout;
     let (first, output, count) = (input(0), &node.output().layout, node.inputs().len());
@@ -32,6 +34,11 @@ pub(super) fn check(api: &Api, node: &Node) -> Result<()> {
             demand(converts && from != I64, "ggml cannot copy between these types")?;
             let has_blocks = from.is_quantized() || to.is_quantized();
             demand(!has_blocks || first.shape() == output.shape(), "ggml cannot reshape blocks")
+        }
+        Op::Unary(Unary::Gelu) | Op::Glu(Glu::Gelu) => {
+            // A server does not say what its device is.
+            let may_be_cpu = hardware.memory.is_host || hardware.gate.is_remote();
+            demand(!may_be_cpu, "ggml's CPU backend takes GELU from a table of 16-bit values")
         }
         Op::GetRows => demand(first.dtype() != I64, "ggml cannot look up I64 rows"),
         Op::SetRows => demand(stores(output.dtype()), "ggml cannot store rows as this type"),
@@ -80,17 +87,16 @@ impl Arrangement {
 
 /// The type and arrangement that ggml needs of an input or, after the last of those, of the result.
 pub(super) fn form(node: &Node, operand: usize) -> (DType, Arrangement) {
-    let is_result = operand == node.inputs().len();
     let dtype = node.inputs().get(operand).unwrap_or(node.output()).layout.dtype();
     match (node.op(), operand) {
         (Op::Copy, _) if [&node.inputs()[0], node.output()].iter().all(|end| !end.layout.dtype().is_quantized()) => {
             (dtype, Arrangement::Any)
         }
         (Op::SetRows, 0 | 2) | (Op::Attention { .. }, 0..=2) => (dtype, Arrangement::Rows),
-        (Op::Copy, _) | (Op::MatMul | Op::MatMulId | Op::GetRows, 0) | (Op::Attention { .. }, 3) if !is_result => {
+        (Op::Copy, _) | (Op::MatMul | Op::MatMulId | Op::GetRows, 0) | (Op::Attention { .. }, 3) => {
             (dtype, Arrangement::Dense)
         }
-        _ if dtype.is_float() && *node.op() != Op::Copy => (F32, Arrangement::Dense),
+        _ if dtype.is_float() => (F32, Arrangement::Dense),
         _ => (dtype, Arrangement::Dense),
     }
 }
