@@ -30,7 +30,8 @@ fn work(group: u32) {
     let tokens = picks / sharers;
     let cache = vec2u(at.z, at.w / (p.q.shape.w / p.k.shape.w));
     if worker / 4 * 16 < p.q.shape.x {
-        queries[worker] = q_run(q_at(vec4u(0, tokens[worker % 4], heads[worker % 4], at.w)), worker / 4).codes * p.scale;
+        let row = q_at(vec4u(0, tokens[worker % 4], heads[worker % 4], at.w));
+        queries[worker] = q_run(row, worker / 4).codes * p.scale;
     }
     workgroupBarrier();
 
@@ -47,7 +48,7 @@ fn work(group: u32) {
         let cell = first + worker;
         var logits = vec4f(MASKED);
         if cell < end {
-            logits = vec4f({% for query in "xyzw" %}bias_at(vec4u(cell, tokens.{{ query }}, heads.{{ query }}, at.w)), {% endfor %});
+            logits = vec4f({% for i in "xyzw" %}bias_at(vec4u(cell, tokens.{{ i }}, heads.{{ i }}, at.w)), {% endfor %});
         }
         let seen = logits > vec4f(MASKED);
         if any(seen) {

@@ -15,7 +15,7 @@ fn inner(a: mat4x4f, b: mat4x4f) -> f32 {
 
 {% for name, unpack in [("bytes", "unpack4xU8"), ("signed_bytes", "unpack4xI8")] %}
 fn {{ name }}(q: vec4u) -> mat4x4f {
-    return mat4x4f(vec4f({{ unpack }}(q.x)), vec4f({{ unpack }}(q.y)), vec4f({{ unpack }}(q.z)), vec4f({{ unpack }}(q.w)));
+    return mat4x4f({% for i in range(4) %}vec4f({{ unpack }}(q[{{ i }}])), {% endfor %});
 }
 {% endfor %}
 
@@ -136,7 +136,8 @@ fn {{ n }}_run(row: u32, index: u32) -> Run {
     let packed = header.yzw >> vec3u(part / 2 % 4 * 8);
     let late = ((packed.zz >> vec2u(0, 4)) & vec2u(15)) | ((packed.xy >> vec2u(2)) & vec2u(48));
     let factors = unpack2x16float(header.x) * vec2f(select(packed.xy & vec2u(63), late, part >= 8));
-    var codes = fields({{ n }}_quad(block + {{ s.block_bytes - 128 }} + part / 4 * 32 + part % 2 * 16), 4, part / 2 % 2);
+    let nibbles = {{ n }}_quad(block + {{ s.block_bytes - 128 }} + part / 4 * 32 + part % 2 * 16);
+    var codes = fields(nibbles, 4, part / 2 % 2);
 {% if s.type == "Q5_K" %}
     codes |= fields({{ n }}_quad(block + 16 + part % 2 * 16), 1, part / 2) << vec4u(4);
 {% endif %}

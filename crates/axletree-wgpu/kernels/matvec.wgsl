@@ -9,7 +9,8 @@ const COLUMNS = {{ columns }}u;
 {% set w = s.name %}
 // The worker's own result: row `worker % 4` of token `worker / 4`.
 fn {{ w }}_product(first_row: u32, matrix: vec2u, tokens: vec4u) -> f32 {
-    let rows = {{ w }}_at(vec4u(0, 0, matrix)) + min(first_row + FOUR, vec4u(p.{{ w }}.shape.y - 1)) * p.{{ w }}.strides.y;
+    let start = {{ w }}_at(vec4u(0, 0, matrix));
+    let rows = start + min(first_row + FOUR, vec4u(p.{{ w }}.shape.y - 1)) * p.{{ w }}.strides.y;
     var sums = mat4x4f();
     for (var i = worker; 16 * i < p.x.shape.x; i += WORKERS) {
 {% for row in "xyzw" %}

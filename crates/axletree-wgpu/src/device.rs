@@ -143,8 +143,8 @@ fn passes(device: &Device, cases: &[&str]) -> Result<()> {
     Ok(())
 }
 
-// SAFETY: lowering keeps every address inside an operand whose layout the core has checked, and kernels check each index
-// that comes from data. It uses no other owner's memory.
+// SAFETY: lowering keeps every address inside an operand whose layout the core has checked, and kernels check each
+// index that comes from data. It uses no other owner's memory.
 unsafe impl backend::Device for WgpuDevice {
     fn info(&self) -> DeviceInfo {
         let card = &self.gpu.card;

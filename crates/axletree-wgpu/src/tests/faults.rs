@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use axletree_core::{DType, Device, ErrorKind, HostMemory, Layout, Node, Op, Operand, Program, Result, RunOptions};
 use axletree_core::{Stream, Tensor};
 use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
 
 use super::{Disguise, RESIDENT, assert_mentions, context, device, on_device, plain};
 use crate::card::ALIGNMENT;
@@ -157,7 +158,7 @@ fn a_lost_device_is_an_error_and_reopening_recovers() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: proptest::test_runner::RngSeed::Fixed(8), ..ProptestConfig::default() })]
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(8), ..ProptestConfig::default() })]
 
     #[test]
     fn the_pieces_of_a_product_fit_and_do_all_its_work(
@@ -168,11 +169,12 @@ proptest! {
         let operand = |buffer, dtype, dims: &[usize]| Operand { buffer, layout: Layout::new(dtype, dims).unwrap() };
         let w = operand(0, DType::Q4_0, &[32 * blocks, rows, matrices]);
         let x = operand(1, DType::F32, &[32 * blocks, tokens, matrices * sharers]);
-        let node = Node::new(Op::MatMul, vec![w, x], operand(2, DType::F32, &[rows, tokens, matrices * sharers])).unwrap();
+        let result = operand(2, DType::F32, &[rows, tokens, matrices * sharers]);
+        let node = Node::new(Op::MatMul, vec![w, x], result).unwrap();
         let mut operations = 0;
         for Piece { op, inputs, output, .. } in Piece::of(&node).cut(max_binding).unwrap() {
-            prop_assert!(inputs.iter().chain([&output]).all(|operand| operand.layout.size() + ALIGNMENT <= max_binding));
-            let [matrix, batch] = [&inputs[0], &output].map(|operand| operand.layout.offset() / operand.layout.strides()[2]);
+            prop_assert!(inputs.iter().chain([&output]).all(|part| part.layout.size() + ALIGNMENT <= max_binding));
+            let [matrix, batch] = [&inputs[0], &output].map(|part| part.layout.offset() / part.layout.strides()[2]);
             prop_assert_eq!(matrix, batch / sharers);
             operations += Node::new(op, inputs, output).unwrap().operations();
         }
