@@ -19,25 +19,47 @@ unsafe impl Send for HostMemory {}
 // SAFETY: as above.
 unsafe impl Sync for HostMemory {}
 
-const HUGE_PAGE: usize = 2 << 20;
+#[cfg(not(axletree_asan))]
+fn allocate(len: usize) -> std::io::Result<HostMemory> {
+    const HUGE_PAGE: usize = 2 << 20;
+    let slack = if len >= HUGE_PAGE { HUGE_PAGE } else { 1 };
+    let mut map = memmap2::MmapMut::map_anon(len.saturating_add(slack))?;
+    // Only a hint: ordinary pages work too.
+    #[cfg(target_os = "linux")]
+    let _ = map.advise(memmap2::Advice::HugePage);
+    let skip = map.as_ptr().align_offset(slack);
+    let start = NonNull::from(&mut map[skip..]).cast();
+    Ok(HostMemory { start, len, writable: true, _owner: Box::new(map) })
+}
+
+/// AddressSanitizer guards the ends of what comes from the heap, but not of a mapping.
+#[cfg(axletree_asan)]
+fn allocate(len: usize) -> std::io::Result<HostMemory> {
+    struct Block(usize, std::alloc::Layout);
+
+    impl Drop for Block {
+        fn drop(&mut self) {
+            // SAFETY: it was allocated with this layout.
+            unsafe { std::alloc::dealloc(std::ptr::with_exposed_provenance_mut(self.0), self.1) };
+        }
+    }
+
+    let layout = std::alloc::Layout::from_size_align(len.max(1), 4096).map_err(std::io::Error::other)?;
+    // SAFETY: the size is not zero.
+    let start = NonNull::new(unsafe { std::alloc::alloc_zeroed(layout) }).ok_or(std::io::ErrorKind::OutOfMemory)?;
+    Ok(HostMemory { start, len, writable: true, _owner: Box::new(Block(start.expose_provenance().get(), layout)) })
+}
 
 impl HostMemory {
     /// Page-aligned zeros, in huge pages where the system offers them.
     pub fn zeroed(len: usize) -> Result<HostMemory> {
-        let slack = if len >= HUGE_PAGE { HUGE_PAGE } else { 1 };
-        let mut map = memmap2::MmapMut::map_anon(len.saturating_add(slack)).map_err(|error| {
+        allocate(len).map_err(|error| {
             let remedy = "free some memory, or use a smaller model or context";
             Error::new(
                 ErrorKind::OutOfMemory,
                 format_args!("cannot get {len} bytes of host memory ({error}); {remedy}"),
             )
-        })?;
-        // Only a hint: ordinary pages work too.
-        #[cfg(target_os = "linux")]
-        let _ = map.advise(memmap2::Advice::HugePage);
-        let skip = map.as_ptr().align_offset(slack);
-        let start = NonNull::from(&mut map[skip..]).cast();
-        Ok(HostMemory { start, len, writable: true, _owner: Box::new(map) })
+        })
     }
 
     /// Read-only bytes that `owner` holds, such as a memory-mapped file.

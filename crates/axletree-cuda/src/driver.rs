@@ -84,7 +84,7 @@ macro_rules! table {
             }
         }
 
-        #[cfg(test)]
+        #[cfg(all(test, target_os = "linux"))]
         const SIGNATURES: &[([&str; 2], &[(&str, usize)])] =
             &[$(([$cuda, $hip], &[$((stringify!($argument), size_of::<$argument>())),*])),*];
     };
