@@ -95,7 +95,7 @@ impl Packing {
         let (matrix, row) = (row / rows, row % rows);
         let lane = row % lanes;
         let panel = packed.add(matrix * self.matrix_bytes() + (row - lane) * self.layout.row_bytes() + start * lanes);
-        let whole_row = [(dtype.block_bytes(), len / dtype.block_bytes())];
+        let whole_row = [(self.fields[0].0, len / self.fields[0].0)];
         let fields = if dtype.is_quantized() { self.fields } else { &whole_row };
         let has_fifth_bits = matches!(dtype, DType::Q5_0 | DType::Q5_1);
         let mut at = 0;

@@ -87,6 +87,11 @@ mod x86_64 {
     fn avx512_vnni() {
         super::conforms("avx512-vnni", 4);
     }
+
+    #[test]
+    fn avx512_bf16() {
+        super::conforms("avx512-bf16", 4);
+    }
 }
 
 #[cfg(target_arch = "aarch64")]

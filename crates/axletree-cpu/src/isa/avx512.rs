@@ -1,8 +1,9 @@
-//! AVX-512 with VNNI.
+//! AVX-512 with VNNI, and with BF16 too.
 
 use std::arch::x86_64::*;
+use std::mem::transmute;
 
-use super::{Floats, Ints, Isa, intrinsics, operators};
+use super::{DotsBf16, Floats, Ints, Isa, intrinsics, operators};
 
 #[derive(Clone, Copy)]
 pub(crate) struct F(__m512);
@@ -75,6 +76,7 @@ impl Isa for Avx512Vnni {
     type I = I;
     const LANES: usize = 16;
     const TILE_TOKENS: usize = 6;
+    const HAS_MANY_REGISTERS: bool = true;
     const BYTE_BIAS: i32 = 128;
 
     #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vnni")]
@@ -85,5 +87,33 @@ impl Isa for Avx512Vnni {
     intrinsics! {
         fn dot_codes(sums: I, codes: I, x: I) -> I = I(_mm512_dpbusd_epi32(sums.0, codes.0, x.0));
         fn bias_bytes(bytes: I) -> I = I(_mm512_xor_si512(bytes.0, _mm512_set1_epi8(-128)));
+    }
+}
+
+/// Only for BF16 weights: the tier shares its other kernels with [`Avx512Vnni`].
+pub(crate) struct Avx512Bf16;
+
+impl Isa for Avx512Bf16 {
+    type F = F;
+    type I = I;
+    const LANES: usize = Avx512Vnni::LANES;
+    const TILE_TOKENS: usize = Avx512Vnni::TILE_TOKENS;
+    const HAS_MANY_REGISTERS: bool = true;
+
+    #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vnni,avx512bf16")]
+    unsafe fn enter<R>(kernel: impl FnOnce() -> R) -> R {
+        kernel()
+    }
+
+    intrinsics! {
+        fn dot_codes(sums: I, codes: I, x: I) -> I = Avx512Vnni::dot_codes(sums, codes, x);
+    }
+}
+
+impl DotsBf16 for Avx512Bf16 {
+    intrinsics! {
+        unsafe fn store_bf16(values: F, to: *mut u8) = to.cast::<__m256bh>().write_unaligned(_mm512_cvtneps_pbh(values.0));
+        unsafe fn dot_bf16(totals: F, weights: F, x: F) -> F =
+            F(_mm512_dpbf16_ps(totals.0, transmute::<__m512, __m512bh>(weights.0), transmute::<__m512, __m512bh>(x.0)));
     }
 }

@@ -92,6 +92,8 @@ pub(crate) trait Isa: 'static {
     const LANES: usize;
     /// Tokens in the integer tile, which is two vectors of rows wide. At most 8.
     const TILE_TOKENS: usize;
+    /// Whether 24 vectors of sums fit in the registers beside their operands.
+    const HAS_MANY_REGISTERS: bool = false;
     /// What [`Isa::bias_bytes`] adds to each weight.
     const BYTE_BIAS: i32 = 0;
     /// Whether [`Isa::dot_codes`] sums into two 16-bit halves of each lane.
@@ -173,6 +175,14 @@ pub(crate) trait Isa: 'static {
         }
         let _ = address;
     }
+}
+
+/// A tier that multiplies BF16 values two to a lane. It takes subnormal values for zero.
+pub(crate) trait DotsBf16: Isa {
+    /// Rounds to nearest, ties to even.
+    unsafe fn store_bf16(values: Self::F, to: *mut u8);
+    /// Adds both products of each lane's pairs.
+    unsafe fn dot_bf16(totals: Self::F, weights: Self::F, x: Self::F) -> Self::F;
 }
 
 /// Implements operators on a vector newtype, each by one intrinsic.

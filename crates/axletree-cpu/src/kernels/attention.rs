@@ -49,37 +49,60 @@ pub(super) unsafe fn many_queries<S: Isa>(block: &KeyBlock, state: Running, mask
     struct Scores(std::mem::MaybeUninit<[f32; BLOCK_KEYS * 2 * MAX_LANES]>);
     let (mut scores, width) = (Scores(std::mem::MaybeUninit::uninit()), 2 * S::LANES);
     let scores = scores.0.as_mut_ptr().cast::<f32>();
-    scores.write_bytes(0, block.count * width);
     let keys = Scalars { data: block.keys.data.cast(), row_stride: block.keys.len, depth_stride: 1 };
-    tiles::<S>(state.queries, block.keys.len, keys, block.count, scores, width);
-    for half in [0, S::LANES] {
-        let before = S::F::load(state.peaks.add(half));
-        let mut peaks = before;
-        for key in 0..block.count {
-            let at = key * width + half;
-            let mut score = cap::<S>(S::F::load(scores.add(at)), block.softcap);
-            if let Some(mask) = mask {
-                score = score + S::F::load(mask.add(at));
+    let before = [S::F::load(state.peaks), S::F::load(state.peaks.add(S::LANES))];
+    let mut peaks = before;
+    tiles::<S, f32, 2>(
+        state.queries,
+        block.keys.len,
+        keys,
+        block.count,
+        #[inline(always)]
+        |key, products| {
+            for half in 0..2 {
+                products[half].store(scores.add(key * width + half * S::LANES));
+                peaks[half] = peaks[half].max(products[half]);
             }
-            score.store(scores.add(at));
-            peaks = peaks.max(score);
+        },
+    );
+    let mut decays = before;
+    for half in 0..2 {
+        let (lane, mut peaks) = (half * S::LANES, peaks[half]);
+        if mask.is_some() || block.softcap != 0.0 {
+            peaks = before[half];
+            for at in (0..block.count).map(|key| key * width + lane) {
+                let mut score = cap::<S>(S::F::load(scores.add(at)), block.softcap);
+                if let Some(mask) = mask {
+                    score = score + S::F::load(mask.add(at));
+                }
+                score.store(scores.add(at));
+                peaks = peaks.max(score);
+            }
         }
-        let decay = math::exp::<S>(before - peaks);
-        let mut totals = S::F::load(state.totals.add(half)) * decay;
+        decays[half] = math::exp::<S>(before[half] - peaks);
+        let mut totals = S::F::load(state.totals.add(lane)) * decays[half];
         for key in 0..block.count {
-            let shares = math::exp::<S>(S::F::load(scores.add(key * width + half)) - peaks);
-            shares.store(scores.add(key * width + half));
+            let shares = math::exp::<S>(S::F::load(scores.add(key * width + lane)) - peaks);
+            shares.store(scores.add(key * width + lane));
             totals = totals + shares;
         }
-        peaks.store(state.peaks.add(half));
-        totals.store(state.totals.add(half));
-        for index in 0..block.values.len {
-            let sums = state.sums.add(index * width + half);
-            (S::F::load(sums) * decay).store(sums);
-        }
+        peaks.store(state.peaks.add(lane));
+        totals.store(state.totals.add(lane));
     }
     let values = Scalars { data: block.values.data.cast(), row_stride: 1, depth_stride: block.values.len };
-    tiles::<S>(scores, block.count, values, block.values.len, state.sums, width);
+    tiles::<S, f32, 2>(
+        scores,
+        block.count,
+        values,
+        block.values.len,
+        #[inline(always)]
+        |index, products| {
+            for half in 0..2 {
+                let sums = state.sums.add(index * width + half * S::LANES);
+                S::F::load(sums).mul_add(decays[half], products[half]).store(sums);
+            }
+        },
+    );
 }
 
 /// For a few queries, each with its values along the lanes. `mask` has a row of [`BLOCK_KEYS`] for each.

@@ -1,12 +1,70 @@
-//! Products in `f32`: repacked float weights, and matrices of any type that are not repacked.
+//! Products summed in `f32`: repacked float weights, and matrices of any type that are not repacked.
 #![allow(clippy::needless_range_loop, reason = "indexed loops over fixed arrays keep vectors in registers")]
 
 use axletree_core::DType;
 
 use super::convert::{self, Element};
 use super::product::{BLOCK_ROWS, Call, Form, Matrix, Product, STREAMS, UNPACKED_BYTES, Way, even_chunk};
-use crate::isa::{Floats, Isa};
+use crate::isa::{DotsBf16, Floats, Isa};
 use crate::pack::Field;
+
+/// What a vector lane holds of a row of weights or activations, and how two such lanes are multiplied.
+pub(super) trait Lane<S: Isa> {
+    const FORM: Form = Form::Floats { per_lane: Self::VALUES };
+    const VALUES: usize;
+    /// Bytes of stored weights.
+    const BYTES: usize;
+    unsafe fn load(weights: *const u8) -> S::F;
+    unsafe fn store(activations: &[f32], to: *mut f32);
+    unsafe fn mul_add(weights: S::F, x: S::F, totals: S::F) -> S::F;
+}
+
+impl<S: Isa, E: Element> Lane<S> for E {
+    const VALUES: usize = 1;
+    const BYTES: usize = E::BYTES;
+
+    #[inline(always)]
+    unsafe fn load(weights: *const u8) -> S::F {
+        E::load::<S>(weights)
+    }
+
+    #[inline(always)]
+    unsafe fn store(activations: &[f32], to: *mut f32) {
+        to.copy_from_nonoverlapping(activations.as_ptr(), activations.len());
+    }
+
+    #[inline(always)]
+    unsafe fn mul_add(weights: S::F, x: S::F, totals: S::F) -> S::F {
+        weights.mul_add(x, totals)
+    }
+}
+
+/// Two neighbouring BF16 values, for rows of even length.
+pub(super) struct Bf16Pair;
+
+impl<S: DotsBf16> Lane<S> for Bf16Pair {
+    const VALUES: usize = 2;
+    const BYTES: usize = 4;
+
+    #[inline(always)]
+    unsafe fn load(weights: *const u8) -> S::F {
+        S::F::load(weights.cast())
+    }
+
+    #[inline(always)]
+    unsafe fn store(activations: &[f32], to: *mut f32) {
+        let (to, whole) = (to.cast::<u8>(), activations.len() / S::LANES * S::LANES);
+        for at in (0..whole).step_by(S::LANES) {
+            S::store_bf16(S::F::load(activations.as_ptr().add(at)), to.add(2 * at));
+        }
+        convert::encode::<S>(DType::BF16, &activations[whole..], to.add(2 * whole), 2);
+    }
+
+    #[inline(always)]
+    unsafe fn mul_add(weights: S::F, x: S::F, totals: S::F) -> S::F {
+        S::dot_bf16(totals, weights, x)
+    }
+}
 
 /// A matrix whose values are broadcast one at a time.
 #[derive(Clone, Copy)]
@@ -16,117 +74,133 @@ pub(super) struct Scalars {
     pub(super) depth_stride: usize,
 }
 
-/// For each of `rows` rows of `x`, adds its products with the two vectors of `panel[depth]` to `results[row * stride]`.
+/// Multiplies each of `rows` rows of `x` by the `WIDTH` vectors of `panel[depth]`, and calls `finish(row, products)`.
 #[inline(always)]
-pub(super) unsafe fn tiles<S: Isa>(
+pub(super) unsafe fn tiles<S: Isa, L: Lane<S>, const WIDTH: usize>(
     panel: *const f32,
     depth: usize,
     x: Scalars,
     rows: usize,
-    results: *mut f32,
-    stride: usize,
+    mut finish: impl FnMut(usize, [S::F; WIDTH]),
 ) {
     let mut row = 0;
     while row < rows {
-        let (x, results) = (Scalars { data: x.data.add(row * x.row_stride), ..x }, results.add(row * stride));
         row += match rows - row {
-            1 => tile::<S, 1>(panel, depth, x, results, stride),
-            2 | 3 => tile::<S, 2>(panel, depth, x, results, stride),
-            4 | 5 | 8 => tile::<S, 4>(panel, depth, x, results, stride),
-            _ => tile::<S, 6>(panel, depth, x, results, stride),
+            1 => tile::<S, L, WIDTH, 1>(panel, depth, x, row, &mut finish),
+            2 | 3 => tile::<S, L, WIDTH, 2>(panel, depth, x, row, &mut finish),
+            4 | 5 | 8 => tile::<S, L, WIDTH, 4>(panel, depth, x, row, &mut finish),
+            _ => tile::<S, L, WIDTH, 6>(panel, depth, x, row, &mut finish),
         };
     }
 }
 
 #[inline(always)]
-unsafe fn tile<S: Isa, const ROWS: usize>(
+unsafe fn tile<S: Isa, L: Lane<S>, const WIDTH: usize, const ROWS: usize>(
     panel: *const f32,
     depth: usize,
     x: Scalars,
-    results: *mut f32,
-    stride: usize,
+    first: usize,
+    finish: &mut impl FnMut(usize, [S::F; WIDTH]),
 ) -> usize {
-    let mut totals = [[S::F::splat(0.0); 2]; ROWS];
+    let mut totals = [[S::F::splat(0.0); WIDTH]; ROWS];
     for index in 0..depth {
-        let pair = [S::F::load(panel.add(2 * index * S::LANES)), S::F::load(panel.add((2 * index + 1) * S::LANES))];
+        let mut vectors = [S::F::splat(0.0); WIDTH];
+        for vector in 0..WIDTH {
+            vectors[vector] = S::F::load(panel.add((WIDTH * index + vector) * S::LANES));
+        }
         for row in 0..ROWS {
-            let value = S::F::splat(x.data.add(row * x.row_stride + index * x.depth_stride).read());
-            totals[row] = [pair[0].mul_add(value, totals[row][0]), pair[1].mul_add(value, totals[row][1])];
+            let value = S::F::splat(x.data.add((first + row) * x.row_stride + index * x.depth_stride).read());
+            for vector in 0..WIDTH {
+                totals[row][vector] = L::mul_add(vectors[vector], value, totals[row][vector]);
+            }
         }
     }
     for row in 0..ROWS {
-        for half in 0..2 {
-            let results = results.add(row * stride + half * S::LANES);
-            (S::F::load(results) + totals[row][half]).store(results);
-        }
+        finish(first + row, totals[row]);
     }
     ROWS
 }
 
-fn token_stride(columns: usize) -> usize {
-    Form::Floats.row_bytes(columns) / 4
+fn token_stride<S: Isa, L: Lane<S>>(columns: usize) -> usize {
+    L::FORM.row_bytes(columns) / 4
 }
 
-unsafe fn prepare(values: &[f32], tile: *mut u8, slot: usize, _width: usize) {
-    tile.cast::<f32>().add(slot * token_stride(values.len())).copy_from_nonoverlapping(values.as_ptr(), values.len());
-}
-
-/// Runs the tiles over chunks of columns, which `unpack(row, first column, count, panel)` lays out.
+/// Runs the tiles over chunks of a row's lanes, which `unpack(row, first lane, count, panel)` lays out.
 #[inline(always)]
-unsafe fn batch<S: Isa>(call: &Call, first_row: usize, unit: usize, unpack: impl Fn(usize, usize, usize, *mut f32)) {
-    let Call { matrix, activations, tokens, results, scratch } = *call;
-    results.write_bytes(0, tokens * BLOCK_ROWS);
-    let chunk = even_chunk(matrix.columns / unit, (UNPACKED_BYTES / (8 * S::LANES * unit)).max(1)) * unit;
-    for first in (0..matrix.columns).step_by(chunk) {
-        let depth = chunk.min(matrix.columns - first);
-        let x = Scalars {
-            data: activations.cast::<f32>().add(first),
-            row_stride: token_stride(matrix.columns),
-            depth_stride: 1,
-        };
-        for row in (0..BLOCK_ROWS.min(matrix.rows - first_row)).step_by(2 * S::LANES) {
-            unpack(first_row + row, first, depth, scratch.cast());
-            tiles::<S>(scratch.cast(), depth, x, tokens, results.add(row), BLOCK_ROWS);
-        }
-    }
-}
-
-#[inline(always)]
-unsafe fn unpack_panels<S: Isa, E: Element>(
-    matrix: &Matrix,
-    row: usize,
-    first: usize,
-    depth: usize,
-    unpacked: *mut f32,
+unsafe fn batch<S: Isa, L: Lane<S>, const WIDTH: usize>(
+    call: &Call,
+    first_row: usize,
+    unit: usize,
+    unpack: impl Fn(usize, usize, usize, *mut f32),
 ) {
-    for half in 0..2 {
-        let panel = matrix.data.add((row + half * S::LANES) * matrix.strides[1] + first * S::LANES * E::BYTES);
-        for index in 0..depth {
-            let at = panel.add(index * S::LANES * E::BYTES);
-            S::prefetch(at.wrapping_add(2 * S::LANES * matrix.strides[1]));
-            E::load::<S>(at).store(unpacked.add((2 * index + half) * S::LANES));
+    let Call { matrix, activations, tokens, results, scratch } = *call;
+    let (len, row_stride) = (matrix.columns / L::VALUES, token_stride::<S, L>(matrix.columns));
+    results.write_bytes(0, tokens * BLOCK_ROWS);
+    let chunk = even_chunk(len / unit, (UNPACKED_BYTES / (4 * WIDTH * S::LANES * unit)).max(1)) * unit;
+    for first in (0..len).step_by(chunk) {
+        let depth = chunk.min(len - first);
+        let x = Scalars { data: activations.cast::<f32>().add(first), row_stride, depth_stride: 1 };
+        for row in (0..BLOCK_ROWS.min(matrix.rows - first_row)).step_by(WIDTH * S::LANES) {
+            unpack(first_row + row, first, depth, scratch.cast());
+            tiles::<S, L, WIDTH>(
+                scratch.cast(),
+                depth,
+                x,
+                tokens,
+                #[inline(always)]
+                |token, products| {
+                    for vector in 0..WIDTH {
+                        let results = results.add(token * BLOCK_ROWS + row + vector * S::LANES);
+                        (S::F::load(results) + products[vector]).store(results);
+                    }
+                },
+            );
         }
     }
 }
 
 #[inline(always)]
-unsafe fn direct_panels<S: Isa, E: Element>(call: &Call, first_rows: [usize; STREAMS]) {
+unsafe fn batch_of_panels<S: Isa, L: Lane<S>, const WIDTH: usize>(call: &Call, first_row: usize) {
+    let Matrix { data, strides: [_, row_bytes], .. } = call.matrix;
+    batch::<S, L, WIDTH>(
+        call,
+        first_row,
+        1,
+        #[inline(always)]
+        |row, first, depth, unpacked| {
+            // The weights that are unpacked next: the rows below these, or else the same rows' next chunk.
+            let ahead =
+                if WIDTH * S::LANES < BLOCK_ROWS { WIDTH * S::LANES * row_bytes } else { depth * S::LANES * L::BYTES };
+            for index in 0..depth {
+                for vector in 0..WIDTH {
+                    let at = data.add((row + vector * S::LANES) * row_bytes + (first + index) * S::LANES * L::BYTES);
+                    S::prefetch(at.wrapping_add(ahead));
+                    L::load(at).store(unpacked.add((WIDTH * index + vector) * S::LANES));
+                }
+            }
+        },
+    );
+}
+
+#[inline(always)]
+unsafe fn direct_panels<S: Isa, L: Lane<S>>(call: &Call, first_rows: [usize; STREAMS]) {
     /// Few enough columns that later tokens find them in the cache, and loads stay in flight meanwhile.
     const CHUNK: usize = 16;
     let Call { matrix, activations, tokens, results, .. } = *call;
-    let (panels, step) = (first_rows.map(|row| matrix.data.add(row * matrix.strides[1])), S::LANES * E::BYTES);
+    let (panels, step) = (first_rows.map(|row| matrix.data.add(row * matrix.strides[1])), S::LANES * L::BYTES);
+    let len = matrix.columns / L::VALUES;
     results.write_bytes(0, tokens * BLOCK_ROWS);
-    for first in (0..matrix.columns).step_by(CHUNK) {
+    for first in (0..len).step_by(CHUNK) {
         for panel in panels {
             (0..CHUNK * step).step_by(64).for_each(|line| S::prefetch(panel.wrapping_add(first * step + 512 + line)));
         }
         for token in 0..tokens {
-            let x = activations.cast::<f32>().add(token * token_stride(matrix.columns));
+            let x = activations.cast::<f32>().add(token * token_stride::<S, L>(matrix.columns));
             let mut totals = [S::F::splat(0.0); STREAMS];
-            for index in first..matrix.columns.min(first + CHUNK) {
+            for index in first..len.min(first + CHUNK) {
                 let value = S::F::splat(x.add(index).read());
                 for stream in 0..STREAMS {
-                    totals[stream] = E::load::<S>(panels[stream].add(index * step)).mul_add(value, totals[stream]);
+                    totals[stream] = L::mul_add(L::load(panels[stream].add(index * step)), value, totals[stream]);
                 }
             }
             for stream in 0..STREAMS {
@@ -137,33 +211,35 @@ unsafe fn direct_panels<S: Isa, E: Element>(call: &Call, first_rows: [usize; STR
     }
 }
 
-const fn product(
+const fn product<S: Isa, L: Lane<S>>(
     fields: Option<&'static [Field]>,
     direct_tokens: usize,
     direct: unsafe fn(&Call, [usize; STREAMS]),
     batch: unsafe fn(&Call, usize),
 ) -> Product {
+    let prepare: unsafe fn(&[f32], *mut u8, usize, usize) = kernel!(S, |values, tile, slot, _width| {
+        L::store(values, tile.cast::<f32>().add(slot * token_stride::<S, L>(values.len())))
+    });
     Product {
         fields,
-        direct: Way { form: Form::Floats, prepare, multiply: direct },
-        batch: Way { form: Form::Floats, prepare, multiply: batch },
+        direct: Way { form: L::FORM, prepare, multiply: direct },
+        batch: Way { form: L::FORM, prepare, multiply: batch },
         tile_tokens: 6,
         direct_tokens,
     }
 }
 
-pub(super) const fn repacked_product<S: Isa, E: Element>() -> Product {
-    product(
-        Some(&[]),
+pub(super) const fn repacked_product<S: Isa, L: Lane<S>>() -> Product {
+    product::<S, L>(
+        Some(const { &[(L::BYTES, 1)] }),
         5,
-        kernel!(S, |call, rows| direct_panels::<S, E>(call, rows)),
-        kernel!(S, |call, row| batch::<S>(
-            call,
-            row,
-            1,
-            #[inline(always)]
-            |row, first, depth, panel| unpack_panels::<S, E>(&call.matrix, row, first, depth, panel)
-        )),
+        kernel!(S, |call, rows| direct_panels::<S, L>(call, rows)),
+        // The rows are padded only to pairs of panels.
+        kernel!(S, |call, row| if S::HAS_MANY_REGISTERS && call.matrix.rows - row >= BLOCK_ROWS {
+            batch_of_panels::<S, L, 4>(call, row)
+        } else {
+            batch_of_panels::<S, L, 2>(call, row)
+        }),
     )
 }
 
@@ -197,7 +273,7 @@ unsafe fn direct_rows<S: Isa>(call: &Call, first_rows: [usize; STREAMS]) {
                     scratch.cast()
                 };
                 for token in 0..tokens {
-                    let x = activations.cast::<f32>().add(token * token_stride(matrix.columns) + first);
+                    let x = activations.cast::<f32>().add(token * token_stride::<S, f32>(matrix.columns) + first);
                     *results.add(token * BLOCK_ROWS + stream * S::LANES + lane) +=
                         super::rows::dot::<S>(weights, x, len);
                 }
@@ -218,11 +294,11 @@ unsafe fn transpose_rows<S: Isa>(matrix: &Matrix, row: usize, first: usize, dept
 }
 
 pub(super) const fn plain_product<S: Isa>() -> Product {
-    product(
+    product::<S, f32>(
         None,
         8,
         kernel!(S, |call, rows| direct_rows::<S>(call, rows)),
-        kernel!(S, |call, row| batch::<S>(
+        kernel!(S, |call, row| batch::<S, f32, 2>(
             call,
             row,
             call.matrix.dtype.block_len(),

@@ -219,6 +219,8 @@ impl<S: Isa, W: Format> Pair<S, W> {
     ) {
         let (mut next, ahead, panel_bytes) = prefetch;
         let record_bytes = record_bytes(W::STEPS, Self::WIDE);
+        let totals_at = |token: usize, half: usize| results.add(token * BLOCK_ROWS + half * S::LANES);
+        let mut totals = [[S::F::splat(0.0); 2]; 8];
         for _ in 0..groups {
             let mut line = 0;
             while line < ahead {
@@ -257,17 +259,26 @@ impl<S: Isa, W: Format> Pair<S, W> {
                 }
             }
             for token in 0..S::TILE_TOKENS {
-                let (results, record) = (results.add(token * BLOCK_ROWS), x.add(token * record_bytes));
-                let mut totals = [S::F::load(results), S::F::load(results.add(S::LANES))];
+                let (totals, record) = (&mut totals[token], x.add(token * record_bytes));
+                if !S::HAS_MANY_REGISTERS {
+                    *totals = [S::F::load(totals_at(token, 0)), S::F::load(totals_at(token, 1))];
+                }
                 for half in 0..2 {
                     totals[half] =
                         Self::add_group(totals[half], sums[token][half], scales[half], minimums[half], record);
                 }
-                totals[0].store(results);
-                totals[1].store(results.add(S::LANES));
+                if !S::HAS_MANY_REGISTERS {
+                    totals[0].store(totals_at(token, 0));
+                    totals[1].store(totals_at(token, 1));
+                }
             }
             unpacked = unpacked.add(Self::UNPACKED);
             x = x.add(S::TILE_TOKENS * record_bytes);
+        }
+        for token in 0..if S::HAS_MANY_REGISTERS { S::TILE_TOKENS } else { 0 } {
+            for half in 0..2 {
+                (S::F::load(totals_at(token, half)) + totals[token][half]).store(totals_at(token, half));
+            }
         }
     }
 }

@@ -27,13 +27,14 @@ pub(crate) use attention::{BLOCK_KEYS, KeyBlock, Rows, Running};
 use axletree_core::{Binary, DType, Glu, Layout, Unary};
 pub(crate) use product::{BLOCK_ROWS, Call, Matrix, PRODUCT_SCRATCH, Product, STREAMS, even_chunk};
 
-use crate::isa::Isa;
+use crate::isa::{DotsBf16, Isa};
 use crate::pack::Packing;
 
 /// One tier's kernels.
 pub(crate) struct Kernels {
     pub(crate) lanes: usize,
     repacked: [(DType, Product); 16],
+    bf16_pairs: Option<Product>,
     plain: Product,
     pub(crate) decode: unsafe fn(DType, *const u8, usize, &mut [f32]),
     pub(crate) encode: unsafe fn(DType, &[f32], *mut u8, usize),
@@ -62,6 +63,7 @@ impl Kernels {
         Kernels {
             lanes: S::LANES,
             repacked: repacked!(Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 IQ4_NL MXFP4 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_XS),
+            bf16_pairs: None,
             plain: float::plain_product::<S>(),
             decode: kernel!(S, |dtype, from, stride, values| convert::decode::<S>(dtype, from, stride, values)),
             encode: kernel!(S, |dtype, values, to, stride| convert::encode::<S>(dtype, values, to, stride)),
@@ -78,8 +80,21 @@ impl Kernels {
         }
     }
 
+    /// The same kernels, but with BF16 weights multiplied as they are.
+    #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
+    pub(crate) const fn with_bf16_dots<S: DotsBf16>(self) -> Kernels {
+        Kernels { bf16_pairs: Some(float::repacked_product::<S, float::Bf16Pair>()), ..self }
+    }
+
     /// The kernels that multiply by a matrix with this layout.
     pub(crate) fn product(&self, matrix: &Layout) -> &Product {
+        if let Some(pairs) = &self.bf16_pairs
+            && matrix.dtype() == DType::BF16
+            && matrix.is_weights()
+            && matrix.shape()[0].is_multiple_of(2)
+        {
+            return pairs;
+        }
         let repacked = self.repacked.iter().find(|(dtype, _)| matrix.is_weights() && *dtype == matrix.dtype());
         repacked.map_or(&self.plain, |(_, product)| product)
     }

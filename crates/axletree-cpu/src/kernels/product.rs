@@ -28,8 +28,8 @@ pub(crate) struct Matrix {
 /// The form that a kernel takes activations in. Kernels with equal forms share them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Form {
-    /// Rows of `f32`.
-    Floats,
+    /// Rows of 32-bit lanes, each one `f32` or two BF16 values.
+    Floats { per_lane: usize },
     /// Tiles of tokens, which hold each token's record for the first group, then for the second, and so on.
     Integers { steps: usize, offset: i32, wide: bool },
 }
@@ -39,7 +39,7 @@ impl Form {
     pub(crate) fn row_bytes(self, columns: usize) -> usize {
         match self {
             // The extra line keeps a tile's rows out of each other's cache sets.
-            Form::Floats => (columns.next_multiple_of(32) + 16) * 4,
+            Form::Floats { per_lane } => ((columns / per_lane).next_multiple_of(32) + 16) * 4,
             Form::Integers { steps, wide, .. } => columns / (4 * steps) * super::activations::record_bytes(steps, wide),
         }
     }

@@ -20,6 +20,7 @@ const ITEM_VALUES: usize = 8192;
 pub(crate) struct Needs {
     pub(super) activations: usize,
     pub(super) angles: usize,
+    pub(super) mask_summary: usize,
     pub(super) partial_results: usize,
     pub(super) per_thread: usize,
 }
@@ -29,6 +30,7 @@ impl Needs {
         Needs {
             activations: self.activations.max(other.activations),
             angles: self.angles.max(other.angles),
+            mask_summary: self.mask_summary.max(other.mask_summary),
             partial_results: self.partial_results.max(other.partial_results),
             per_thread: self.per_thread.max(other.per_thread),
         }
@@ -38,11 +40,12 @@ impl Needs {
         self.regions(threads).into_iter().fold(0, usize::saturating_add)
     }
 
-    fn regions(&self, threads: usize) -> [usize; 4] {
+    fn regions(&self, threads: usize) -> [usize; 5] {
         let lines = |bytes: usize| bytes.saturating_add(127) & !127;
         [
             lines(self.activations),
             lines(self.angles),
+            lines(self.mask_summary),
             lines(self.partial_results),
             lines(self.per_thread).saturating_mul(threads),
         ]
@@ -62,6 +65,7 @@ pub(crate) struct Context<'a> {
     pub(super) lists: &'a mut super::products::Lists,
     pub(super) activations: *mut u8,
     pub(super) angles: *mut f32,
+    pub(super) mask_summary: *mut u8,
     pub(super) partial_results: *mut f32,
 }
 
@@ -78,17 +82,18 @@ impl<'a> Context<'a> {
             None => HostMemory::zeroed(size)?,
         };
         let (mut next, regions) = (workspace.memory.insert(memory).as_ptr(), needs.regions(pool.threads()));
-        let [activations, angles, partial_results, scratch] = regions.map(|size| {
+        let [activations, angles, mask_summary, partial_results, scratch] = regions.map(|size| {
             next = next.wrapping_add(size);
             next.wrapping_sub(size)
         });
-        let threads = Threads { scratch_stride: regions[3] / pool.threads(), pool, scratch };
+        let threads = Threads { scratch_stride: regions[4] / pool.threads(), pool, scratch };
         Ok(Context {
             kernels,
             threads,
             lists: &mut workspace.lists,
             activations,
             angles: angles.cast(),
+            mask_summary,
             partial_results: partial_results.cast(),
         })
     }

@@ -103,7 +103,7 @@ pub(crate) fn needs(kernels: &Kernels, node: &Node) -> Needs {
     let rows = Needs { per_thread: first.shape()[0].saturating_mul(4 * context::SPARE_ROWS), ..Needs::default() };
     match node.op() {
         Op::MatMul | Op::MatMulId => products::needs(kernels.product(first), first, &node.output().layout),
-        Op::Attention { .. } => attention::needs(first.shape(), node.inputs()[2].layout.shape()),
+        Op::Attention { .. } => attention::needs(node.inputs()),
         Op::Rope(rope) => Needs { angles: rope::table_bytes(rope, first.shape()[2]), ..rows },
         Op::RmsNorm { .. } | Op::LayerNorm { .. } | Op::SoftMax { .. } | Op::ArgSort { .. } | Op::SumRows => rows,
         _ => Needs { per_thread: 4 * context::SPARE_ROWS * context::SPAN, ..Needs::default() },

@@ -5,18 +5,39 @@ use std::slice::from_raw_parts;
 
 use axletree_core::DType;
 
-use super::{Attention, Plane, Scratch};
+use super::{Attention, Plane, Scratch, blocks};
 use crate::kernels::BLOCK_KEYS;
+use crate::ops::Context;
 use crate::view::View;
 
-#[derive(Clone, Copy, PartialEq)]
-enum Visibility {
-    None,
-    All,
-    Some,
-}
+/// Bits of the summary: some key in the block may be seen, and the mask may change some score.
+const SEEN: u8 = 1;
+const BIASED: u8 = 2;
 
 impl Attention<'_> {
+    /// Reads the mask once for all the heads, to tell where a block can be skipped, or the mask can.
+    pub(super) unsafe fn summarize_mask(&self, context: &mut Context) {
+        const HIDDEN_F16: [[u8; 2]; BLOCK_KEYS] = [half::f16::NEG_INFINITY.to_le_bytes(); BLOCK_KEYS];
+        const HIDDEN_F32: [[u8; 4]; BLOCK_KEYS] = [f32::NEG_INFINITY.to_le_bytes(); BLOCK_KEYS];
+        let (Some(mask), len) = (self.inputs.get(3), self.inputs[1].shape[1]) else { return };
+        let hidden = if mask.dtype == DType::F16 { HIDDEN_F16.as_flattened() } else { HIDDEN_F32.as_flattened() };
+        let is_contiguous = mask.strides[0] == mask.dtype.block_bytes();
+        context.threads.each_row(mask.rows(), len, |row, _| {
+            for keys in blocks(0..len, BLOCK_KEYS) {
+                let bytes = || from_raw_parts(mask.column(mask.row(row), keys.start), keys.len() * mask.strides[0]);
+                self.summary_at(row, keys.start).write(match () {
+                    () if is_contiguous && [0; 4 * BLOCK_KEYS].starts_with(bytes()) => SEEN,
+                    () if is_contiguous && hidden.starts_with(bytes()) => BIASED,
+                    () => SEEN | BIASED,
+                });
+            }
+        });
+    }
+
+    unsafe fn summary_at(&self, row: usize, key: usize) -> *mut u8 {
+        self.mask_summary.add(row * self.inputs[1].shape[1].div_ceil(BLOCK_KEYS) + key / BLOCK_KEYS)
+    }
+
     /// Unless the whole block is hidden: the mask to add, if any, and the count of keys that matter.
     pub(super) unsafe fn visible(
         &self,
@@ -26,43 +47,20 @@ impl Attention<'_> {
         scratch: &Scratch,
         strides: [usize; 2],
     ) -> Option<(Option<*const f32>, usize)> {
-        match self.visibility(plane, queries.clone(), keys) {
-            Visibility::None => None,
-            Visibility::All => Some((None, keys.len())),
-            Visibility::Some => Some((Some(scratch.mask), self.gather_mask(plane, queries, keys, scratch, strides))),
+        let summary = self.inputs.get(3).map_or(SEEN, |mask| {
+            let rows = queries.clone().map(|query| self.mask_row(mask, plane, query));
+            rows.fold(0, |bits, row| bits | *self.summary_at(row, keys.start))
+        });
+        match summary {
+            BIASED => None,
+            SEEN => Some((None, keys.len())),
+            _ => Some((Some(scratch.mask), self.gather_mask(plane, queries, keys, scratch, strides))),
         }
     }
 
-    fn mask_at(&self, mask: &View, plane: Plane, query: usize, key: usize) -> *const u8 {
-        let (token, head) = self.place(plane, query);
-        let outer = if mask.shape[2..] == [1, 1] {
-            [token, 0, 0]
-        } else {
-            [token, head % mask.shape[2], plane.batch % mask.shape[3]]
-        };
-        mask.column(mask.at(outer), key)
-    }
-
-    /// Tells from the mask's bytes whether a block can be skipped, or the mask can.
-    unsafe fn visibility(&self, plane: Plane, queries: Range<usize>, keys: &Range<usize>) -> Visibility {
-        const HIDDEN_F16: [[u8; 2]; BLOCK_KEYS] = [half::f16::NEG_INFINITY.to_le_bytes(); BLOCK_KEYS];
-        const HIDDEN_F32: [[u8; 4]; BLOCK_KEYS] = [f32::NEG_INFINITY.to_le_bytes(); BLOCK_KEYS];
-        let Some(mask) = self.inputs.get(3) else { return Visibility::All };
-        if !mask.layout.has_contiguous_rows() {
-            return Visibility::Some;
-        }
-        let hidden = if mask.dtype == DType::F16 { HIDDEN_F16.as_flattened() } else { HIDDEN_F32.as_flattened() };
-        let len = keys.len() * mask.strides[0];
-        let all_equal = |pattern: &[u8]| {
-            queries
-                .clone()
-                .all(|query| from_raw_parts(self.mask_at(mask, plane, query, keys.start), len) == &pattern[..len])
-        };
-        match () {
-            () if all_equal(&[0; 4 * BLOCK_KEYS]) => Visibility::All,
-            () if all_equal(hidden) => Visibility::None,
-            () => Visibility::Some,
-        }
+    fn mask_row(&self, mask: &View, plane: Plane, query: usize) -> usize {
+        let ((token, head), [_, tokens, heads, batches]) = (self.place(plane, query), mask.shape);
+        if heads * batches == 1 { token } else { token + tokens * (head % heads + heads * (plane.batch % batches)) }
     }
 
     /// Copies the mask into the scratch, with these strides from query to query and from key to key. Returns the
@@ -77,7 +75,8 @@ impl Attention<'_> {
     ) -> usize {
         let (mask, mut count) = (&self.inputs[3], 0);
         for (index, query) in queries.enumerate() {
-            let row = mask.read(self.kernels, self.mask_at(mask, plane, query, keys.start), keys.len(), scratch.row);
+            let start = mask.column(mask.row(self.mask_row(mask, plane, query)), keys.start);
+            let row = mask.read(self.kernels, start, keys.len(), scratch.row);
             let row = from_raw_parts(row, keys.len());
             row.iter()
                 .enumerate()

@@ -9,7 +9,7 @@ mod mask;
 
 use std::ops::Range;
 
-use axletree_core::{DType, Shape};
+use axletree_core::{DType, Operand};
 
 use self::few::{MAX_PARTS, partial_len};
 use super::{Context, Needs};
@@ -24,10 +24,13 @@ fn padded(len: usize) -> usize {
     len.next_multiple_of(MAX_LANES)
 }
 
-pub(super) fn needs([key_len, tokens, heads, batches]: Shape, [value_len, _, groups, _]: Shape) -> Needs {
+pub(super) fn needs(inputs: &[Operand]) -> Needs {
+    let ([key_len, tokens, heads, batches], [value_len, keys, groups, _]) =
+        (inputs[0].layout.shape(), inputs[2].layout.shape());
     let (widths, few_queries) =
         (padded(key_len) + padded(value_len), (tokens * heads).min(groups.saturating_mul(MAX_LANES)));
     Needs {
+        mask_summary: inputs.get(3).map_or(0, |mask| mask.layout.rows().saturating_mul(keys.div_ceil(BLOCK_KEYS))),
         partial_results: (few_queries * batches).saturating_mul(4 * MAX_PARTS * partial_len(value_len)),
         per_thread: 4
             * ((BLOCK_KEYS + BLOCK_QUERIES + 1) * widths + 2 * BLOCK_QUERIES + (2 * MAX_LANES + 1) * BLOCK_KEYS),
@@ -38,7 +41,8 @@ pub(super) fn needs([key_len, tokens, heads, batches]: Shape, [value_len, _, gro
 pub(super) unsafe fn run(context: &mut Context, scale: f32, softcap: f32, inputs: &[View], output: &View) {
     let ([_, tokens, heads, batches], [_, _, groups, _]) = (inputs[0].shape, inputs[1].shape);
     let (kernels, sharing) = (context.kernels, heads / groups);
-    let attention = Attention { kernels, inputs, output, scale, softcap, sharing };
+    let attention = Attention { kernels, inputs, output, scale, softcap, sharing, mask_summary: context.mask_summary };
+    attention.summarize_mask(context);
     if tokens * sharing > kernels.lanes {
         attention.run_in_blocks(context, tokens * sharing, groups * batches);
     } else {
@@ -73,6 +77,8 @@ struct Attention<'a> {
     softcap: f32,
     /// Heads of queries for each head of keys.
     sharing: usize,
+    /// For each row of the mask, a byte for each block of keys.
+    mask_summary: *mut u8,
 }
 
 impl Attention<'_> {
