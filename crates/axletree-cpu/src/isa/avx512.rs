@@ -76,6 +76,7 @@ impl Isa for Avx512Vnni {
     type I = I;
     const LANES: usize = 16;
     const TILE_TOKENS: usize = 6;
+    const STREAMS: usize = 1;
     const HAS_MANY_REGISTERS: bool = true;
     const BYTE_BIAS: i32 = 128;
 
@@ -98,6 +99,7 @@ impl Isa for Avx512Bf16 {
     type I = I;
     const LANES: usize = Avx512Vnni::LANES;
     const TILE_TOKENS: usize = Avx512Vnni::TILE_TOKENS;
+    const STREAMS: usize = Avx512Vnni::STREAMS;
     const HAS_MANY_REGISTERS: bool = true;
 
     #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vnni,avx512bf16")]

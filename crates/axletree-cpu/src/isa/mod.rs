@@ -92,6 +92,9 @@ pub(crate) trait Isa: 'static {
     const LANES: usize;
     /// Tokens in the integer tile, which is two vectors of rows wide. At most 8.
     const TILE_TOKENS: usize;
+    /// Distant places that each thread reads weights from at once: 1 or 4. Zen 3 is fastest with four, and Zen 5
+    /// with one.
+    const STREAMS: usize = 4;
     /// Whether 24 vectors of sums fit in the registers beside their operands.
     const HAS_MANY_REGISTERS: bool = false;
     /// What [`Isa::bias_bytes`] adds to each weight.

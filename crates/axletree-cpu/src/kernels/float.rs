@@ -4,7 +4,9 @@
 use axletree_core::DType;
 
 use super::convert::{self, Element};
-use super::product::{BLOCK_ROWS, Call, Form, Matrix, Product, STREAMS, UNPACKED_BYTES, Way, even_chunk};
+use super::product::{
+    BLOCK_ROWS, Call, Form, Matrix, PANELS, Product, UNPACKED_BYTES, Way, even_chunk, in_sweeps, prefetch_bytes,
+};
 use crate::isa::{DotsBf16, Floats, Isa};
 use crate::pack::Field;
 
@@ -183,27 +185,26 @@ unsafe fn batch_of_panels<S: Isa, L: Lane<S>, const WIDTH: usize>(call: &Call, f
 }
 
 #[inline(always)]
-unsafe fn direct_panels<S: Isa, L: Lane<S>>(call: &Call, first_rows: [usize; STREAMS]) {
+unsafe fn direct_panels<S: Isa, L: Lane<S>>(call: &Call, panels: [*const u8; PANELS], results: *mut f32) {
     /// Few enough columns that later tokens find them in the cache, and loads stay in flight meanwhile.
     const CHUNK: usize = 16;
-    let Call { matrix, activations, tokens, results, .. } = *call;
-    let (panels, step) = (first_rows.map(|row| matrix.data.add(row * matrix.strides[1])), S::LANES * L::BYTES);
-    let len = matrix.columns / L::VALUES;
-    results.write_bytes(0, tokens * BLOCK_ROWS);
+    let Call { matrix, activations, tokens, .. } = *call;
+    let (len, step) = (matrix.columns / L::VALUES, S::LANES * L::BYTES);
     for first in (0..len).step_by(CHUNK) {
-        for panel in panels {
-            (0..CHUNK * step).step_by(64).for_each(|line| S::prefetch(panel.wrapping_add(first * step + 512 + line)));
+        for stream in 0..S::STREAMS {
+            let ahead = panels[stream].wrapping_add(first * step + prefetch_bytes::<S>());
+            (0..CHUNK * step).step_by(64).for_each(|line| S::prefetch(ahead.wrapping_add(line)));
         }
         for token in 0..tokens {
             let x = activations.cast::<f32>().add(token * token_stride::<S, L>(matrix.columns));
-            let mut totals = [S::F::splat(0.0); STREAMS];
+            let mut totals = [S::F::splat(0.0); PANELS];
             for index in first..len.min(first + CHUNK) {
                 let value = S::F::splat(x.add(index).read());
-                for stream in 0..STREAMS {
+                for stream in 0..S::STREAMS {
                     totals[stream] = L::mul_add(L::load(panels[stream].add(index * step)), value, totals[stream]);
                 }
             }
-            for stream in 0..STREAMS {
+            for stream in 0..S::STREAMS {
                 let results = results.add(token * BLOCK_ROWS + stream * S::LANES);
                 (S::F::load(results) + totals[stream]).store(results);
             }
@@ -214,7 +215,7 @@ unsafe fn direct_panels<S: Isa, L: Lane<S>>(call: &Call, first_rows: [usize; STR
 const fn product<S: Isa, L: Lane<S>>(
     fields: Option<&'static [Field]>,
     direct_tokens: usize,
-    direct: unsafe fn(&Call, [usize; STREAMS]),
+    direct: unsafe fn(&Call, [usize; PANELS]),
     batch: unsafe fn(&Call, usize),
 ) -> Product {
     let prepare: unsafe fn(&[f32], *mut u8, usize, usize) = kernel!(S, |values, tile, slot, _width| {
@@ -233,7 +234,15 @@ pub(super) const fn repacked_product<S: Isa, L: Lane<S>>() -> Product {
     product::<S, L>(
         Some(const { &[(L::BYTES, 1)] }),
         5,
-        kernel!(S, |call, rows| direct_panels::<S, L>(call, rows)),
+        kernel!(S, |call, rows| {
+            call.results.write_bytes(0, call.tokens * BLOCK_ROWS);
+            in_sweeps::<S>(
+                call,
+                rows,
+                #[inline(always)]
+                |panels, to| direct_panels::<S, L>(call, panels, to),
+            )
+        }),
         // The rows are padded only to pairs of panels.
         kernel!(S, |call, row| if S::HAS_MANY_REGISTERS && call.matrix.rows - row >= BLOCK_ROWS {
             batch_of_panels::<S, L, 4>(call, row)
@@ -253,10 +262,10 @@ unsafe fn decode_part<S: Isa>(matrix: &Matrix, row: usize, first: usize, values:
 }
 
 #[inline(always)]
-unsafe fn direct_rows<S: Isa>(call: &Call, first_rows: [usize; STREAMS]) {
+unsafe fn direct_rows<S: Isa>(call: &Call, first_rows: [usize; PANELS]) {
     let Call { matrix, activations, tokens, results, scratch } = *call;
     results.write_bytes(0, tokens * BLOCK_ROWS);
-    for (stream, first_row) in first_rows.into_iter().enumerate() {
+    for (panel, first_row) in first_rows.into_iter().enumerate() {
         for lane in 0..S::LANES.min(matrix.rows - first_row) {
             for first in (0..matrix.columns).step_by(DECODED) {
                 let len = DECODED.min(matrix.columns - first);
@@ -274,7 +283,7 @@ unsafe fn direct_rows<S: Isa>(call: &Call, first_rows: [usize; STREAMS]) {
                 };
                 for token in 0..tokens {
                     let x = activations.cast::<f32>().add(token * token_stride::<S, f32>(matrix.columns) + first);
-                    *results.add(token * BLOCK_ROWS + stream * S::LANES + lane) +=
+                    *results.add(token * BLOCK_ROWS + panel * S::LANES + lane) +=
                         super::rows::dot::<S>(weights, x, len);
                 }
             }

@@ -3,11 +3,10 @@
 
 use super::activations::{self, CODES, SCALE, START, SUM, record_bytes};
 use super::formats::{Block, Format};
-use super::product::{BLOCK_ROWS, Call, Form, Product, STREAMS, UNPACKED_BYTES, Way, even_chunk};
+use super::product::{
+    BLOCK_ROWS, Call, Form, PANELS, Product, UNPACKED_BYTES, Way, even_chunk, in_sweeps, prefetch_bytes,
+};
 use crate::isa::{Floats, Ints, Isa, pinned};
-
-/// How far ahead of each stream the direct kernel asks for weights.
-const PREFETCH_BYTES: usize = 512;
 
 /// Repeats a body for each group of a block, with a constant index.
 macro_rules! each_group {
@@ -67,32 +66,32 @@ impl<S: Isa, W: Format> Pair<S, W> {
 
     /// Asks for one group's share of the weights that lie ahead.
     #[inline(always)]
-    fn prefetch(panels: &[*const u8; STREAMS], block: usize, stream: usize, group: usize) {
+    fn prefetch(panels: &[*const u8; PANELS], block: usize, stream: usize, group: usize) {
         let lines_before = |group: usize| (group * Self::BLOCK / W::GROUPS).div_ceil(64);
         for line in lines_before(group)..lines_before(group + 1) {
-            S::prefetch(if W::GROUPS == 1 {
-                panels[stream].wrapping_add(block * Self::BLOCK + PREFETCH_BYTES + 64 * line)
+            S::prefetch(if W::GROUPS == 1 || S::STREAMS == 1 {
+                panels[stream].wrapping_add(block * Self::BLOCK + prefetch_bytes::<S>() + 64 * line)
             } else {
                 // A large block would keep one stream busy alone, so each fetches a part of all the next blocks.
-                panels[line % STREAMS]
-                    .wrapping_add((block + 1) * Self::BLOCK + stream * (Self::BLOCK / STREAMS) + line / STREAMS * 64)
+                panels[line % S::STREAMS].wrapping_add(
+                    (block + 1) * Self::BLOCK + stream * (Self::BLOCK / S::STREAMS) + line / S::STREAMS * 64,
+                )
             });
         }
     }
 
     #[inline(always)]
-    unsafe fn one_token(call: &Call, first_rows: [usize; STREAMS]) {
+    unsafe fn one_token(call: &Call, panels: [*const u8; PANELS], results: *mut f32) {
         // Streams that step together share each broadcast, but the code for large blocks would outgrow the op cache.
-        let together = if W::GROUPS == 1 { STREAMS } else { 1 };
-        let Call { matrix, activations, results, .. } = *call;
-        let panels = first_rows.map(|row| matrix.data.add(row * matrix.strides[1]));
-        let mut totals = [S::F::splat(0.0); STREAMS];
+        let together = if W::GROUPS == 1 { S::STREAMS } else { 1 };
+        let Call { matrix, activations, .. } = *call;
+        let mut totals = [S::F::splat(0.0); PANELS];
         for index in 0..matrix.columns / const { W::DTYPE.block_len() } {
-            for first in 0..STREAMS / together {
+            for first in 0..S::STREAMS / together {
                 let block = |stream: usize| Block::<S>::at(panels[first + stream].add(index * Self::BLOCK));
                 each_group!(group in W::GROUPS, {
                     let record = activations.add((index * W::GROUPS + group) * record_bytes(W::STEPS, false));
-                    let mut sums = [Self::start(record); STREAMS];
+                    let mut sums = [Self::start(record); PANELS];
                     for step in 0..W::STEPS {
                         let x = Self::x(record, step);
                         for stream in 0..together {
@@ -107,20 +106,18 @@ impl<S: Isa, W: Format> Pair<S, W> {
                 });
             }
         }
-        for stream in 0..STREAMS {
+        for stream in 0..S::STREAMS {
             totals[stream].store(results.add(stream * S::LANES));
         }
     }
 
     /// Holds each group's codes in registers while the tokens pass.
     #[inline(always)]
-    unsafe fn few_tokens(call: &Call, first_rows: [usize; STREAMS]) {
-        let Call { matrix, activations, tokens, results, .. } = *call;
-        let panels = first_rows.map(|row| matrix.data.add(row * matrix.strides[1]));
+    unsafe fn few_tokens(call: &Call, panels: [*const u8; PANELS], results: *mut f32) {
+        let Call { matrix, activations, tokens, .. } = *call;
         let record_bytes = record_bytes(W::STEPS, false);
-        results.write_bytes(0, tokens * BLOCK_ROWS);
         for index in 0..matrix.columns / const { W::DTYPE.block_len() } {
-            for stream in 0..STREAMS {
+            for stream in 0..S::STREAMS {
                 let block = Block::<S>::at(panels[stream].add(index * Self::BLOCK));
                 each_group!(group in W::GROUPS, {
                     Self::prefetch(&panels, index, stream, group);
@@ -295,8 +292,21 @@ pub(super) const fn product<S: Isa, W: Format>() -> Product {
                 activations::quantize::<S>(values, W::STEPS, Pair::<S, W>::OFFSET, false, tile, slot, width)
             }),
             multiply: kernel!(S, |call, rows| match call.tokens {
-                1 => Pair::<S, W>::one_token(call, rows),
-                _ => Pair::<S, W>::few_tokens(call, rows),
+                1 => in_sweeps::<S>(
+                    call,
+                    rows,
+                    #[inline(always)]
+                    |panels, to| Pair::<S, W>::one_token(call, panels, to)
+                ),
+                tokens => {
+                    call.results.write_bytes(0, tokens * BLOCK_ROWS);
+                    in_sweeps::<S>(
+                        call,
+                        rows,
+                        #[inline(always)]
+                        |panels, to| Pair::<S, W>::few_tokens(call, panels, to),
+                    )
+                }
             }),
         },
         batch: Way {

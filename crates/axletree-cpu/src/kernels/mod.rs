@@ -25,7 +25,7 @@ mod rows;
 
 pub(crate) use attention::{BLOCK_KEYS, KeyBlock, Rows, Running};
 use axletree_core::{Binary, DType, Glu, Layout, Unary};
-pub(crate) use product::{BLOCK_ROWS, Call, Matrix, PRODUCT_SCRATCH, Product, STREAMS, even_chunk};
+pub(crate) use product::{BLOCK_ROWS, Call, Matrix, PANELS, PRODUCT_SCRATCH, Product, even_chunk};
 
 use crate::isa::{DotsBf16, Isa};
 use crate::pack::Packing;
@@ -33,6 +33,7 @@ use crate::pack::Packing;
 /// One tier's kernels.
 pub(crate) struct Kernels {
     pub(crate) lanes: usize,
+    pub(crate) streams: usize,
     repacked: [(DType, Product); 16],
     bf16_pairs: Option<Product>,
     plain: Product,
@@ -62,6 +63,7 @@ impl Kernels {
         }
         Kernels {
             lanes: S::LANES,
+            streams: S::STREAMS,
             repacked: repacked!(Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 IQ4_NL MXFP4 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_XS),
             bf16_pairs: None,
             plain: float::plain_product::<S>(),

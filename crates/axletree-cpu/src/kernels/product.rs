@@ -2,13 +2,13 @@
 
 use axletree_core::DType;
 
-use crate::isa::MAX_LANES;
+use crate::isa::{Isa, MAX_LANES};
 use crate::pack::Field;
 
-/// Panels that a direct kernel reads at once. Memory serves several distant streams faster than one.
-pub(crate) const STREAMS: usize = 4;
+/// Panels in one call of a direct kernel.
+pub(crate) const PANELS: usize = 4;
 /// Weight rows in a block of results, which is also its stride from token to token.
-pub(crate) const BLOCK_ROWS: usize = STREAMS * MAX_LANES;
+pub(crate) const BLOCK_ROWS: usize = PANELS * MAX_LANES;
 /// Unpacked weights stay within this, to remain in the L1 cache beside the activations that pass through.
 pub(super) const UNPACKED_BYTES: usize = 20 << 10;
 /// The scratch that a matrix kernel needs.
@@ -68,8 +68,8 @@ pub(crate) struct Call {
 pub(crate) struct Product {
     /// How its blocks are repacked, if they are.
     pub(crate) fields: Option<&'static [Field]>,
-    /// For a few tokens, which form one tile: reads each weight once. Takes each stream's first row.
-    pub(crate) direct: Way<unsafe fn(&Call, [usize; STREAMS])>,
+    /// For a few tokens, which form one tile: reads each weight once. Takes each panel's first row.
+    pub(crate) direct: Way<unsafe fn(&Call, [usize; PANELS])>,
     /// For many tokens: unpacks weights into the cache first. Takes the first of up to `BLOCK_ROWS` rows, and may
     /// fill results up to the end of the last tile.
     pub(crate) batch: Way<unsafe fn(&Call, usize)>,
@@ -77,6 +77,25 @@ pub(crate) struct Product {
     pub(crate) tile_tokens: usize,
     /// The most tokens for which the direct kernel is faster.
     pub(crate) direct_tokens: usize,
+}
+
+/// How far ahead of each stream a direct kernel asks for weights.
+pub(super) const fn prefetch_bytes<S: Isa>() -> usize {
+    if S::STREAMS == 1 { 4096 } else { 512 }
+}
+
+/// Calls `sweep(panels, results)` for [`Isa::STREAMS`] of a call's panels at a time, which are the first of `panels`.
+#[inline(always)]
+pub(super) unsafe fn in_sweeps<S: Isa>(
+    call: &Call,
+    first_rows: [usize; PANELS],
+    sweep: impl Fn([*const u8; PANELS], *mut f32),
+) {
+    for first in (0..PANELS).step_by(S::STREAMS) {
+        let panel =
+            |stream: usize| call.matrix.data.add(first_rows[(first + stream) % PANELS] * call.matrix.strides[1]);
+        sweep(std::array::from_fn(panel), call.results.add(first * S::LANES));
+    }
 }
 
 /// Divides `len` into equal chunks of at most `limit`, and returns their size.

@@ -6,7 +6,7 @@
 use axletree_core::{Binary, Glu, Layout, Result};
 
 use super::{Context, NO_EXPERT, Needs, checked_index};
-use crate::kernels::{BLOCK_ROWS, Call, Kernels, Matrix, PRODUCT_SCRATCH, Product, STREAMS, even_chunk};
+use crate::kernels::{BLOCK_ROWS, Call, Kernels, Matrix, PANELS, PRODUCT_SCRATCH, Product, even_chunk};
 use crate::view::View;
 
 /// The most tokens in a work item: enough to pay for unpacking weights, few enough to stay in the L2 cache.
@@ -196,7 +196,7 @@ impl Part {
     /// Work items for one block of tokens.
     fn row_items(&self, kernels: &Kernels, tokens: usize) -> usize {
         self.weights.shape[1].div_ceil(if is_direct(self.product, tokens) {
-            STREAMS * kernels.lanes
+            PANELS * kernels.lanes
         } else {
             BLOCK_ROWS
         })
@@ -227,12 +227,14 @@ impl Item<'_> {
         let (Part { product, weights, .. }, tokens, lanes) = (self.part, self.group.tokens, self.kernels.lanes);
         let (rows, row_items) = (weights.shape[1], self.part.row_items(self.kernels, tokens));
         if is_direct(product, tokens) {
-            // Each stream runs through its own quarter of the matrix, and goes on there in the next item.
-            let first_rows: [usize; STREAMS] = std::array::from_fn(|stream| (stream * row_items + item) * lanes);
+            // Each stream runs through its own part of the matrix, and goes on there in the next item.
+            let (streams, sweeps) = (self.kernels.streams, PANELS / self.kernels.streams);
+            let first_rows: [usize; PANELS] =
+                std::array::from_fn(|panel| ((panel % streams * row_items + item) * sweeps + panel / streams) * lanes);
             let in_range = first_rows.map(|row| if row < rows { row } else { first_rows[0] });
             self.multiply(self.activations, tokens, |call| (product.direct.multiply)(call, in_range));
-            for (stream, first_row) in first_rows.into_iter().enumerate().filter(|&(_, row)| row < rows) {
-                self.finish(0..tokens, stream * lanes, first_row, lanes.min(rows - first_row));
+            for (panel, first_row) in first_rows.into_iter().enumerate().filter(|&(_, row)| row < rows) {
+                self.finish(0..tokens, panel * lanes, first_row, lanes.min(rows - first_row));
             }
         } else {
             let block = self.part.block_tokens(tokens);
