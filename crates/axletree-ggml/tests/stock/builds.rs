@@ -45,10 +45,15 @@ pub fn command(program: impl Into<PathBuf>) -> Command {
     command
 }
 
-/// Makes lavapipe the one device of ggml's Vulkan backend, which passes over it unless told.
-pub fn lavapipe() -> Option<[(&'static str, PathBuf); 2]> {
+/// Makes lavapipe the one device of ggml's Vulkan backend, which passes over it unless told. That backend's
+/// cooperative-matrix shaders give NaN there for some shapes, so they are turned off.
+pub fn lavapipe() -> Option<[(&'static str, PathBuf); 3]> {
     let driver = tools("AXLETREE_VULKAN_TOOLS", "install-vulkan-tools")?.join("share/vulkan/icd.d/lvp_icd.x86_64.json");
-    Some([("VK_DRIVER_FILES", driver), ("GGML_VK_VISIBLE_DEVICES", "0".into())])
+    Some([
+        ("VK_DRIVER_FILES", driver),
+        ("GGML_VK_VISIBLE_DEVICES", "0".into()),
+        ("GGML_VK_DISABLE_COOPMAT", "1".into()),
+    ])
 }
 
 impl Build {

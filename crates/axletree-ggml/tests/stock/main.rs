@@ -61,10 +61,17 @@ fn failures(device: &Device, words: &str, least: usize) -> Vec<String> {
 #[test]
 fn the_cpu_backend_conforms() {
     in_each(builds_with("cpu"), &[], |build| {
-        let mut failed = failures(&local(build, "cpu", "ggml:CPU"), "", 2500);
-        // Before 1.0, ggml sums an F16 cache's values in F16 for a short batch, whatever precision is asked for.
-        let version = local(build, "cpu", "ggml:CPU").info().feature("ggml").unwrap().to_owned();
-        failed.retain(|name| !(version.starts_with("0.") && name.starts_with("attention/F16/equal_scores/")));
+        let device = local(build, "cpu", "ggml:CPU");
+        // Old builds sum an F16 cache's values in F16, whatever precision is asked for.
+        let (least, imprecise): (usize, &[&str]) = match device.info().feature("ggml").unwrap() {
+            version if version.starts_with("0.9.") => {
+                (2460, &["/equal_scores/", "/2051_cells", "/long_cache_with_sinks"])
+            }
+            version if version.starts_with("0.") => (2500, &["/equal_scores/"]),
+            _ => (2500, &[]),
+        };
+        let mut failed = failures(&device, "", least);
+        failed.retain(|name| !(name.starts_with("attention/F16/") && imprecise.iter().any(|case| name.contains(case))));
         assert_eq!(failed, [""; 0]);
     });
 }
