@@ -21,7 +21,8 @@ pub(super) fn measure(threads: usize) -> Ceilings {
         let words = unsafe { std::slice::from_raw_parts_mut(memory.as_ptr().cast::<u64>(), memory.size() / 8) };
         words.fill(1);
         let share = |thread: usize| &words[thread * BYTES_PER_THREAD / 8..][..BYTES_PER_THREAD / 8];
-        best_rate(threads, |thread| read::<4>(share(thread))).max(best_rate(threads, |thread| read::<8>(share(thread))))
+        let rates = [read::<1>, read::<4>, read::<8>].map(|read| best_rate(threads, |thread| read(share(thread))));
+        rates.into_iter().fold(0.0, f64::max)
     });
     Ceilings { bytes_per_second, operations_per_second: best_rate(threads, |_| multiply()) }
 }
@@ -39,7 +40,7 @@ fn best_rate(threads: usize, work: impl Fn(usize) -> usize + Sync) -> f64 {
     (0..TRIES).map(rate).fold(0.0, f64::max)
 }
 
-/// One word brings in a whole cache line, and several streams keep more of them in flight than one does.
+/// One word brings in a whole cache line. How many streams are fastest depends on the processor.
 fn read<const STREAMS: usize>(words: &[u64]) -> usize {
     let (len, mut sum) = (words.len() / STREAMS, 0);
     for line in 0..len / 8 {
@@ -49,7 +50,8 @@ fn read<const STREAMS: usize>(words: &[u64]) -> usize {
             // SAFETY: a prefetch never faults, and every x86-64 CPU has it.
             unsafe {
                 use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-                _mm_prefetch::<_MM_HINT_T0>(std::ptr::from_ref(word).wrapping_add(64).cast());
+                let words_ahead = if STREAMS == 1 { 512 } else { 64 };
+                _mm_prefetch::<_MM_HINT_T0>(std::ptr::from_ref(word).wrapping_add(words_ahead).cast());
             }
             sum ^= word;
         }
