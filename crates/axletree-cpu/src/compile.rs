@@ -5,18 +5,18 @@ use std::ops::Range;
 use axletree_core::{Binary, DType, Node, Op, Operand, Program, Rope};
 
 use crate::kernels::Kernels;
-use crate::ops::{self, Finish, Needs, Part, Products, Step};
+use crate::ops::{self, Epilogue, MatMuls, Part, ScratchSize, Step};
 use crate::view::View;
 
 pub(crate) struct Compiled {
     /// Each step, with the nodes that it stands for.
     pub(crate) steps: Vec<(Range<usize>, Step)>,
-    pub(crate) needs: Needs,
+    pub(crate) needs: ScratchSize,
 }
 
 pub(crate) fn compile(kernels: &'static Kernels, program: &Program) -> Compiled {
     let mut compiler = Compiler { kernels, program, nodes: program.nodes(), prepared: None, angles: None };
-    let (mut steps, mut needs, mut index) = (Vec::new(), Needs::default(), 0);
+    let (mut steps, mut needs, mut index) = (Vec::new(), ScratchSize::default(), 0);
     while let Some(node) = program.nodes().get(index) {
         if node.output().layout.is_empty() && *node.op() != Op::SetRows {
             index += 1;
@@ -24,11 +24,11 @@ pub(crate) fn compile(kernels: &'static Kernels, program: &Program) -> Compiled 
         }
         let (step, end) = compiler.step(index);
         for node in &program.nodes()[index..end] {
-            needs = needs.max(ops::needs(kernels, node));
+            needs = needs.max(ops::scratch_size(kernels, node));
             compiler.forget_what_is_overwritten(node.output());
         }
-        if let Step::Products(products) = &step {
-            needs = needs.max(products.needs());
+        if let Step::MatMuls(products) = &step {
+            needs = needs.max(products.scratch_size());
         }
         steps.push((index..end, step));
         index = end;
@@ -116,28 +116,32 @@ impl<'a> Compiler<'a> {
         let is_prepared = self.prepared.replace(first).is_some_and(|earlier| self.share_activations(earlier, first));
         let parts = chains.into_iter().map(|chain| chain.part).collect();
         let (x, ids) = (self.view(&shared[0]), shared.get(1).map(|ids| self.view(ids)));
-        (Step::Products(Products { parts, x, ids, is_prepared }), end)
+        (Step::MatMuls(MatMuls { parts, x, ids, is_prepared }), end)
     }
 
     fn chain(&self, index: usize) -> Chain<'a> {
         let node = &self.nodes[index];
         let weights = &node.inputs()[0];
-        let chain = |weights: &'a Operand, finish, other: &'a Operand, writes: &'a Operand, end| {
+        let chain = |weights: &'a Operand, epilogue, other: &'a Operand, writes: &'a Operand, end| {
             let view = self.view(weights);
-            let part =
-                Part { product: self.kernels.product(&view.layout), weights: view, finish, output: self.view(writes) };
+            let part = Part {
+                product: self.kernels.product(&view.layout),
+                weights: view,
+                epilogue,
+                output: self.view(writes),
+            };
             Chain { part, reads: [weights, other], writes, end }
         };
         if let Some((kind, [gate, up], output)) = self.fusable_gate(index) {
-            return chain(gate, Finish::Gate(kind, self.view(up)), up, output, index + 3);
+            return chain(gate, Epilogue::Glu(kind, self.view(up)), up, output, index + 3);
         }
         if let Some((addend, sum)) = self.fusable_operand(index, Binary::Add)
             && *node.op() == Op::MatMul
             && !self.program.overlap(sum, weights)
         {
-            return chain(weights, Finish::Add(self.view(addend)), addend, sum, index + 2);
+            return chain(weights, Epilogue::Add(self.view(addend)), addend, sum, index + 2);
         }
-        chain(weights, Finish::Store, weights, node.output(), index + 1)
+        chain(weights, Epilogue::Store, weights, node.output(), index + 1)
     }
 
     /// Two products of one input that only feed a gate: its kind, the gate and up matrices, and its result.
@@ -183,7 +187,7 @@ impl<'a> Compiler<'a> {
             && self.product(a).takes_activations_like(self.product(b))
     }
 
-    fn product(&self, node: usize) -> &'static crate::kernels::Product {
+    fn product(&self, node: usize) -> &'static crate::kernels::MatMulKernels {
         self.kernels.product(&self.view(&self.nodes[node].inputs()[0]).layout)
     }
 

@@ -126,6 +126,6 @@ unsafe impl backend::Device for Cpu {
     }
 
     fn scratch_size(&self, node: &Node) -> usize {
-        ops::needs(&self.tier.kernels, node).total(self.max_threads)
+        ops::scratch_size(&self.tier.kernels, node).total(self.max_threads)
     }
 }

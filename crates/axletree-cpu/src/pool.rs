@@ -26,13 +26,13 @@ struct OwnLine<T>(T);
 
 /// Where threads wait for a condition that others make true.
 #[derive(Default)]
-struct Gate {
+struct WaitQueue {
     sleepers: AtomicUsize,
     lock: Mutex<()>,
     wake: Condvar,
 }
 
-impl Gate {
+impl WaitQueue {
     fn wait(&self, patience: Duration, is_open: impl Fn() -> bool) {
         let mut since = None;
         loop {
@@ -72,8 +72,8 @@ struct Shared {
     unfinished: OwnLine<AtomicUsize>,
     panicked: AtomicBool,
     closing: AtomicBool,
-    job_posted: Gate,
-    job_done: Gate,
+    job_posted: WaitQueue,
+    job_done: WaitQueue,
 }
 
 impl Shared {

@@ -4,8 +4,8 @@
 use axletree_core::DType;
 
 use super::convert::{self, Element};
-use super::product::{
-    BLOCK_ROWS, Call, Form, Matrix, PANELS, Product, UNPACKED_BYTES, Way, even_chunk, in_sweeps, prefetch_bytes,
+use super::matmul::{
+    BLOCK_ROWS, Call, Form, MatMulKernels, Matrix, PANELS, UNPACKED_BYTES, Way, even_chunk, in_sweeps, prefetch_bytes,
 };
 use crate::isa::{DotsBf16, Floats, Isa};
 use crate::pack::Field;
@@ -217,11 +217,11 @@ const fn product<S: Isa, L: Lane<S>>(
     direct_tokens: usize,
     direct: unsafe fn(&Call, [usize; PANELS]),
     batch: unsafe fn(&Call, usize),
-) -> Product {
+) -> MatMulKernels {
     let prepare: unsafe fn(&[f32], *mut u8, usize, usize) = kernel!(S, |values, tile, slot, _width| {
         L::store(values, tile.cast::<f32>().add(slot * token_stride::<S, L>(values.len())))
     });
-    Product {
+    MatMulKernels {
         fields,
         direct: Way { form: L::FORM, prepare, multiply: direct },
         batch: Way { form: L::FORM, prepare, multiply: batch },
@@ -230,7 +230,7 @@ const fn product<S: Isa, L: Lane<S>>(
     }
 }
 
-pub(super) const fn repacked_product<S: Isa, L: Lane<S>>() -> Product {
+pub(super) const fn repacked_product<S: Isa, L: Lane<S>>() -> MatMulKernels {
     product::<S, L>(
         Some(const { &[(L::BYTES, 1)] }),
         5,
@@ -302,7 +302,7 @@ unsafe fn transpose_rows<S: Isa>(matrix: &Matrix, row: usize, first: usize, dept
     }
 }
 
-pub(super) const fn plain_product<S: Isa>() -> Product {
+pub(super) const fn plain_product<S: Isa>() -> MatMulKernels {
     product::<S, f32>(
         None,
         8,

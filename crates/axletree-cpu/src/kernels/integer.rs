@@ -3,8 +3,8 @@
 
 use super::activations::{self, CODES, SCALE, START, SUM, record_bytes};
 use super::formats::{Block, Format};
-use super::product::{
-    BLOCK_ROWS, Call, Form, PANELS, Product, UNPACKED_BYTES, Way, even_chunk, in_sweeps, prefetch_bytes,
+use super::matmul::{
+    BLOCK_ROWS, Call, Form, MatMulKernels, PANELS, UNPACKED_BYTES, Way, even_chunk, in_sweeps, prefetch_bytes,
 };
 use crate::isa::{Floats, Ints, Isa, pinned};
 
@@ -280,11 +280,11 @@ impl<S: Isa, W: Format> Pair<S, W> {
     }
 }
 
-pub(super) const fn product<S: Isa, W: Format>() -> Product {
+pub(super) const fn product<S: Isa, W: Format>() -> MatMulKernels {
     const fn form<S: Isa, W: Format>(wide: bool) -> Form {
         Form::Integers { steps: W::STEPS, offset: Pair::<S, W>::OFFSET, wide }
     }
-    Product {
+    MatMulKernels {
         fields: Some(W::FIELDS),
         direct: Way {
             form: form::<S, W>(false),

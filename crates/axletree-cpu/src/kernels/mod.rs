@@ -20,12 +20,12 @@ mod float;
 mod formats;
 mod integer;
 mod math;
-mod product;
+mod matmul;
 mod rows;
 
 pub(crate) use attention::{BLOCK_KEYS, KeyBlock, Rows, Running};
 use axletree_core::{Binary, DType, Glu, Layout, Unary};
-pub(crate) use product::{BLOCK_ROWS, Call, Matrix, PANELS, PRODUCT_SCRATCH, Product, even_chunk};
+pub(crate) use matmul::{BLOCK_ROWS, Call, MATMUL_SCRATCH, MatMulKernels, Matrix, PANELS, even_chunk};
 
 use crate::isa::{DotsBf16, Isa};
 use crate::pack::Packing;
@@ -34,9 +34,9 @@ use crate::pack::Packing;
 pub(crate) struct Kernels {
     pub(crate) lanes: usize,
     pub(crate) streams: usize,
-    repacked: [(DType, Product); 16],
-    bf16_pairs: Option<Product>,
-    plain: Product,
+    repacked: [(DType, MatMulKernels); 16],
+    bf16_pairs: Option<MatMulKernels>,
+    plain: MatMulKernels,
     pub(crate) decode: unsafe fn(DType, *const u8, usize, &mut [f32]),
     pub(crate) encode: unsafe fn(DType, &[f32], *mut u8, usize),
     pub(crate) binary: unsafe fn(Binary, *const f32, *const f32, *mut f32, usize),
@@ -89,7 +89,7 @@ impl Kernels {
     }
 
     /// The kernels that multiply by a matrix with this layout.
-    pub(crate) fn product(&self, matrix: &Layout) -> &Product {
+    pub(crate) fn product(&self, matrix: &Layout) -> &MatMulKernels {
         if let Some(pairs) = &self.bf16_pairs
             && matrix.dtype() == DType::BF16
             && matrix.is_weights()

@@ -17,7 +17,7 @@ const ITEM_VALUES: usize = 8192;
 
 /// Bytes of each kind of scratch.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Needs {
+pub(crate) struct ScratchSize {
     pub(super) activations: usize,
     pub(super) angles: usize,
     pub(super) mask_summary: usize,
@@ -25,9 +25,9 @@ pub(crate) struct Needs {
     pub(super) per_thread: usize,
 }
 
-impl Needs {
-    pub(crate) fn max(self, other: Needs) -> Needs {
-        Needs {
+impl ScratchSize {
+    pub(crate) fn max(self, other: ScratchSize) -> ScratchSize {
+        ScratchSize {
             activations: self.activations.max(other.activations),
             angles: self.angles.max(other.angles),
             mask_summary: self.mask_summary.max(other.mask_summary),
@@ -56,13 +56,13 @@ impl Needs {
 #[derive(Default)]
 pub(crate) struct Workspace {
     memory: Option<HostMemory>,
-    lists: super::products::Lists,
+    lists: super::matmul::Lists,
 }
 
 pub(crate) struct Context<'a> {
     pub(super) kernels: &'static Kernels,
     pub(super) threads: Threads<'a>,
-    pub(super) lists: &'a mut super::products::Lists,
+    pub(super) lists: &'a mut super::matmul::Lists,
     pub(super) activations: *mut u8,
     pub(super) angles: *mut f32,
     pub(super) mask_summary: *mut u8,
@@ -74,7 +74,7 @@ impl<'a> Context<'a> {
         kernels: &'static Kernels,
         pool: &'a mut Pool,
         workspace: &'a mut Workspace,
-        needs: &Needs,
+        needs: &ScratchSize,
     ) -> Result<Context<'a>> {
         let size = needs.total(pool.threads());
         let memory = match workspace.memory.take().filter(|memory| memory.size() >= size) {

@@ -2,7 +2,7 @@
 //!
 //! # Safety
 //! Every `run` here is unsafe throughout: its views must be the operands of a checked node, during a run, and its
-//! context must meet the node's [`needs`].
+//! context must meet the node's [`scratch_size`].
 #![allow(unsafe_op_in_unsafe_fn)]
 
 mod attention;
@@ -10,20 +10,20 @@ mod context;
 mod copy;
 mod elementwise;
 mod indexed;
-mod products;
+mod matmul;
 mod rope;
 mod rowwise;
 
 use axletree_core::{Binary, Error, ErrorKind, Glu, Node, Op, Result, Unary};
-pub(crate) use context::{Context, Needs, Workspace};
-pub(crate) use products::{Finish, Part, Products};
+pub(crate) use context::{Context, ScratchSize, Workspace};
+pub(crate) use matmul::{Epilogue, MatMuls, Part};
 
 use crate::kernels::Kernels;
 use crate::view::View;
 
 #[allow(clippy::large_enum_variant, reason = "steps are built once and never moved")]
 pub(crate) enum Step {
-    Products(Products),
+    MatMuls(MatMuls),
     /// An `RmsNorm` may have a second input, which multiplies its result.
     Single {
         op: Op,
@@ -36,7 +36,7 @@ pub(crate) enum Step {
 impl Step {
     pub(crate) unsafe fn run(&self, context: &mut Context) -> Result<()> {
         let (op, inputs, output, reuses_angles) = match self {
-            Step::Products(products) => return products.run(context),
+            Step::MatMuls(products) => return products.run(context),
             Step::Single { op, inputs, output, reuses_angles } => (op, inputs.as_slice(), output, *reuses_angles),
         };
         match *op {
@@ -98,15 +98,16 @@ pub(crate) fn refusal(node: &Node) -> Option<String> {
 }
 
 /// The scratch memory that a node needs.
-pub(crate) fn needs(kernels: &Kernels, node: &Node) -> Needs {
+pub(crate) fn scratch_size(kernels: &Kernels, node: &Node) -> ScratchSize {
     let first = &node.inputs()[0].layout;
-    let rows = Needs { per_thread: first.shape()[0].saturating_mul(4 * context::SPARE_ROWS), ..Needs::default() };
+    let rows =
+        ScratchSize { per_thread: first.shape()[0].saturating_mul(4 * context::SPARE_ROWS), ..ScratchSize::default() };
     match node.op() {
-        Op::MatMul | Op::MatMulId => products::needs(kernels.product(first), first, &node.output().layout),
-        Op::Attention { .. } => attention::needs(node.inputs()),
-        Op::Rope(rope) => Needs { angles: rope::table_bytes(rope, first.shape()[2]), ..rows },
+        Op::MatMul | Op::MatMulId => matmul::scratch_size(kernels.product(first), first, &node.output().layout),
+        Op::Attention { .. } => attention::scratch_size(node.inputs()),
+        Op::Rope(rope) => ScratchSize { angles: rope::table_bytes(rope, first.shape()[2]), ..rows },
         Op::RmsNorm { .. } | Op::LayerNorm { .. } | Op::SoftMax { .. } | Op::ArgSort { .. } | Op::SumRows => rows,
-        _ => Needs { per_thread: 4 * context::SPARE_ROWS * context::SPAN, ..Needs::default() },
+        _ => ScratchSize { per_thread: 4 * context::SPARE_ROWS * context::SPAN, ..ScratchSize::default() },
     }
 }
 

@@ -12,7 +12,7 @@ use std::ops::Range;
 use axletree_core::{DType, Operand};
 
 use self::few::{MAX_PARTS, partial_len};
-use super::{Context, Needs};
+use super::{Context, ScratchSize};
 use crate::isa::MAX_LANES;
 use crate::kernels::{BLOCK_KEYS, Kernels, KeyBlock, Matrix, Rows};
 use crate::view::View;
@@ -24,17 +24,17 @@ fn padded(len: usize) -> usize {
     len.next_multiple_of(MAX_LANES)
 }
 
-pub(super) fn needs(inputs: &[Operand]) -> Needs {
+pub(super) fn scratch_size(inputs: &[Operand]) -> ScratchSize {
     let ([key_len, tokens, heads, batches], [value_len, keys, groups, _]) =
         (inputs[0].layout.shape(), inputs[2].layout.shape());
     let (widths, few_queries) =
         (padded(key_len) + padded(value_len), (tokens * heads).min(groups.saturating_mul(MAX_LANES)));
-    Needs {
+    ScratchSize {
         mask_summary: inputs.get(3).map_or(0, |mask| mask.layout.rows().saturating_mul(keys.div_ceil(BLOCK_KEYS))),
         partial_results: (few_queries * batches).saturating_mul(4 * MAX_PARTS * partial_len(value_len)),
         per_thread: 4
             * ((BLOCK_KEYS + BLOCK_QUERIES + 1) * widths + 2 * BLOCK_QUERIES + (2 * MAX_LANES + 1) * BLOCK_KEYS),
-        ..Needs::default()
+        ..ScratchSize::default()
     }
 }
 

@@ -12,7 +12,7 @@ pub(crate) const BLOCK_ROWS: usize = PANELS * MAX_LANES;
 /// Unpacked weights stay within this, to remain in the L1 cache beside the activations that pass through.
 pub(super) const UNPACKED_BYTES: usize = 20 << 10;
 /// The scratch that a matrix kernel needs.
-pub(crate) const PRODUCT_SCRATCH: usize = 2 * UNPACKED_BYTES;
+pub(crate) const MATMUL_SCRATCH: usize = 2 * UNPACKED_BYTES;
 
 /// One matrix of weights.
 #[derive(Clone, Copy)]
@@ -65,7 +65,7 @@ pub(crate) struct Call {
 
 /// A format's kernels.
 #[derive(Clone, Copy)]
-pub(crate) struct Product {
+pub(crate) struct MatMulKernels {
     /// How its blocks are repacked, if they are.
     pub(crate) fields: Option<&'static [Field]>,
     /// For a few tokens, which form one tile: reads each weight once. Takes each panel's first row.
@@ -103,10 +103,11 @@ pub(crate) fn even_chunk(len: usize, limit: usize) -> usize {
     len.div_ceil(len.div_ceil(limit).max(1)).max(1)
 }
 
-impl Product {
-    pub(crate) fn takes_activations_like(&self, other: &Product) -> bool {
-        let key =
-            |product: &Product| (product.direct.form, product.batch.form, product.tile_tokens, product.direct_tokens);
+impl MatMulKernels {
+    pub(crate) fn takes_activations_like(&self, other: &MatMulKernels) -> bool {
+        let key = |product: &MatMulKernels| {
+            (product.direct.form, product.batch.form, product.tile_tokens, product.direct_tokens)
+        };
         key(self) == key(other)
     }
 }

@@ -5,8 +5,8 @@
 
 use axletree_core::{Binary, Glu, Layout, Result};
 
-use super::{Context, NO_EXPERT, Needs, checked_index};
-use crate::kernels::{BLOCK_ROWS, Call, Kernels, Matrix, PANELS, PRODUCT_SCRATCH, Product, even_chunk};
+use super::{Context, NO_EXPERT, ScratchSize, checked_index};
+use crate::kernels::{BLOCK_ROWS, Call, Kernels, MATMUL_SCRATCH, MatMulKernels, Matrix, PANELS, even_chunk};
 use crate::view::View;
 
 /// The most tokens in a work item: enough to pay for unpacking weights, few enough to stay in the L2 cache.
@@ -17,7 +17,7 @@ const RESULT_BYTES: usize = BLOCK_TOKENS * BLOCK_ROWS * 4;
 const UNROUTED: usize = usize::MAX;
 
 /// Products of one input.
-pub(crate) struct Products {
+pub(crate) struct MatMuls {
     pub(crate) parts: Vec<Part>,
     pub(crate) x: View,
     pub(crate) ids: Option<View>,
@@ -26,18 +26,18 @@ pub(crate) struct Products {
 }
 
 pub(crate) struct Part {
-    pub(crate) product: &'static Product,
+    pub(crate) product: &'static MatMulKernels,
     pub(crate) weights: View,
-    pub(crate) finish: Finish,
+    pub(crate) epilogue: Epilogue,
     pub(crate) output: View,
 }
 
 /// What happens to a product on its way to the output.
-pub(crate) enum Finish {
+pub(crate) enum Epilogue {
     Store,
     Add(View),
     /// It gates the product of these weights.
-    Gate(Glu, View),
+    Glu(Glu, View),
 }
 
 /// Tokens that share a matrix.
@@ -66,28 +66,28 @@ impl Lists {
     }
 }
 
-pub(super) fn needs(product: &Product, weights: &Layout, output: &Layout) -> Needs {
+pub(super) fn scratch_size(product: &MatMulKernels, weights: &Layout, output: &Layout) -> ScratchSize {
     let ([columns, _, a, _], output_rows) = (weights.shape(), output.rows());
     let padding = a.saturating_mul(output.shape()[3]).min(output_rows) * (product.tile_tokens - 1);
-    Needs {
+    ScratchSize {
         activations: (output_rows + padding).saturating_mul(token_bytes(product, columns)),
-        per_thread: (PRODUCT_SCRATCH + 2 * RESULT_BYTES).max(4 * columns),
-        ..Needs::default()
+        per_thread: (MATMUL_SCRATCH + 2 * RESULT_BYTES).max(4 * columns),
+        ..ScratchSize::default()
     }
 }
 
-fn token_bytes(product: &Product, columns: usize) -> usize {
+fn token_bytes(product: &MatMulKernels, columns: usize) -> usize {
     product.direct.form.row_bytes(columns).max(product.batch.form.row_bytes(columns))
 }
 
-impl Products {
+impl MatMuls {
     /// The needs of the kernels that were really chosen, which differ for weights in imported memory.
-    pub(crate) fn needs(&self) -> Needs {
-        needs(self.product(), &self.parts[0].weights.layout, &self.parts[0].output.layout)
+    pub(crate) fn scratch_size(&self) -> ScratchSize {
+        scratch_size(self.product(), &self.parts[0].weights.layout, &self.parts[0].output.layout)
     }
 
     /// All parts take their activations as this does.
-    fn product(&self) -> &'static Product {
+    fn product(&self) -> &'static MatMulKernels {
         self.parts[0].product
     }
 
@@ -184,11 +184,11 @@ impl Products {
     }
 }
 
-fn is_direct(product: &Product, tokens: usize) -> bool {
+fn is_direct(product: &MatMulKernels, tokens: usize) -> bool {
     tokens <= product.direct_tokens
 }
 
-fn tile_width(product: &Product, tokens: usize) -> usize {
+fn tile_width(product: &MatMulKernels, tokens: usize) -> usize {
     if is_direct(product, tokens) { tokens } else { product.tile_tokens }
 }
 
@@ -247,7 +247,7 @@ impl Item<'_> {
     }
 
     unsafe fn results(&self, which: usize) -> *mut f32 {
-        self.scratch.add(PRODUCT_SCRATCH + which * RESULT_BYTES).cast()
+        self.scratch.add(MATMUL_SCRATCH + which * RESULT_BYTES).cast()
     }
 
     unsafe fn multiply(&self, activations: *const u8, tokens: usize, kernel: impl Fn(&Call)) {
@@ -265,7 +265,7 @@ impl Item<'_> {
             kernel(&Call { matrix, activations, tokens, results, scratch: self.scratch });
         };
         call(&self.part.weights, self.results(0));
-        if let Finish::Gate(_, up) = &self.part.finish {
+        if let Epilogue::Glu(_, up) = &self.part.epilogue {
             call(up, self.results(1));
         }
     }
@@ -276,13 +276,13 @@ impl Item<'_> {
         for (index, token) in tokens.enumerate() {
             let (row, at) = (self.lists.output_row(self.group.first + token), index * BLOCK_ROWS + from);
             let (results, out) = (self.results(0).add(at), output.column(output.row(row), to));
-            match &self.part.finish {
-                Finish::Store => output.store(self.kernels, out, results, len),
-                Finish::Add(addend) => {
+            match &self.part.epilogue {
+                Epilogue::Store => output.store(self.kernels, out, results, len),
+                Epilogue::Add(addend) => {
                     let addend = addend.row_for(output, row).cast::<f32>().add(to);
                     (self.kernels.binary)(Binary::Add, results, addend, out.cast(), len);
                 }
-                Finish::Gate(kind, _) => (self.kernels.glu)(*kind, results, self.results(1).add(at), out.cast(), len),
+                Epilogue::Glu(kind, _) => (self.kernels.glu)(*kind, results, self.results(1).add(at), out.cast(), len),
             }
         }
     }
