@@ -2,14 +2,15 @@
 
 use super::results::{Results, Test, median};
 
-const COLOURS: [&str; 4] = ["#d9480f", "#868e96", "#74a9cf", "#2b6a9b"];
+const COLOURS: [&str; 5] = ["#d9480f", "#adb5bd", "#5c636a", "#74a9cf", "#2b6a9b"];
 const PANEL_WIDTH: usize = 380;
 const BAR_HEIGHT: usize = 15;
 
 pub(super) fn draw(results: &Results) -> String {
     let (mut shapes, mut height) = (String::new(), 0);
+    let spacing = 2 * PANEL_WIDTH / results.names.len().max(4);
     for (index, name) in results.names.iter().enumerate() {
-        shapes += &(bar(16 + 180 * index, 12, 14.0, index) + &text(36 + 180 * index, 24, "", name));
+        shapes += &(bar(16 + spacing * index, 12, 14.0, index) + &text(36 + spacing * index, 24, "", name));
     }
     for (panel, is_prompt) in [true, false].into_iter().enumerate() {
         let tests: Vec<&Test> = results.tests.iter().filter(|test| test.is_prompt == is_prompt).collect();

@@ -98,6 +98,8 @@ mod tests {
         let named = Contestant::parse("ik -rtr='my tools/llama-bench' -rtr 1").unwrap();
         assert_eq!((named.name.as_str(), named.flags.len()), ("ik -rtr", 2));
         assert_eq!(named.program, Path::new("my tools/llama-bench"));
+        let unpacked = Contestant::parse("llama.cpp --repack 0=bin/llama-bench --repack 0").unwrap();
+        assert_eq!((unpacked.name.as_str(), unpacked.flags.join(" ")), ("llama.cpp --repack 0", "--repack 0".into()));
         assert_eq!(Contestant::parse("./a=b/llama-bench").unwrap().program, Path::new("./a=b/llama-bench"));
     }
 

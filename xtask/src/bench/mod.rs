@@ -18,6 +18,9 @@ pub(crate) struct Arguments {
     #[arg(short, long = "model", required = true, num_args = 1..)]
     models: Vec<PathBuf>,
     /// A llama-bench to compare with, as `[NAME=]PATH [FLAGS]`, such as "llama.cpp=bin/llama-bench -fa 1"
+    ///
+    /// A peer's best setting depends on the type, so give llama.cpp again with `--repack 0`, and ik_llama.cpp again with
+    /// `-rtr 1`: "llama.cpp --repack 0=bin/llama-bench -fa 1 --repack 0".
     #[arg(long = "peer", value_parser = Contestant::parse)]
     peers: Vec<Contestant>,
     /// Prompt lengths; 0 skips the test
