@@ -61,6 +61,7 @@
 #define AXLETREE_TYPE_NVFP4 40 // 64 in 36 bytes
 #define AXLETREE_TYPE_Q1_0 41 // 128 in 18 bytes
 #define AXLETREE_TYPE_Q2_0 42 // 64 in 18 bytes
+#define AXLETREE_TYPE_F8_E4M3 43 // 1 in 1 bytes
 
 // A host loads only plugins of its own major version.
 #define AXLETREE_ABI_MAJOR 1

@@ -20,7 +20,7 @@ unsafe impl backend::BufferType for CpuMemory {
         self.0.packing(weights).map_or(weights.size(), |packing| packing.size())
     }
 
-    /// Imported bytes are in the ordinary format already, so weights in them are used as they lie, more slowly.
+    /// Imported bytes are in the ordinary format already, so weights in them are used as they lie.
     fn import(&self, memory: HostMemory) -> Result<Box<dyn backend::Buffer>> {
         Ok(Box::new(memory))
     }

@@ -23,6 +23,11 @@ impl Packing {
         Packing { lanes, fields, layout: *layout }
     }
 
+    /// Whether padding adds at most a twentieth to a matrix. Any other is better left as it lies.
+    pub(crate) fn is_compact(lanes: usize, rows: usize) -> bool {
+        rows.next_multiple_of(2 * lanes) - rows <= rows / 20
+    }
+
     /// Bytes in each matrix of a stack. The tiles work on pairs of panels, so the rows are padded to that.
     pub(crate) fn matrix_bytes(&self) -> usize {
         self.layout.shape()[1].next_multiple_of(2 * self.lanes).saturating_mul(self.layout.row_bytes())
@@ -97,7 +102,7 @@ impl Packing {
         let panel = packed.add(matrix * self.matrix_bytes() + (row - lane) * self.layout.row_bytes() + start * lanes);
         let whole_row = [(self.fields[0].0, len / self.fields[0].0)];
         let fields = if dtype.is_quantized() { self.fields } else { &whole_row };
-        let has_fifth_bits = matches!(dtype, DType::Q5_0 | DType::Q5_1);
+        let has_fifth_bits = has_fifth_bits(dtype);
         let mut at = 0;
         while at < len {
             for &(width, count) in fields {
@@ -134,12 +139,19 @@ unsafe fn units<T, const PACK: bool>(
     }
 }
 
+/// Whether the type's field of one word goes through [`spread_bits`].
+pub(crate) const fn has_fifth_bits(dtype: DType) -> bool {
+    matches!(dtype, DType::Q5_0 | DType::Q5_1)
+}
+
+/// Rotating a bit's 5-bit index by two places is four exchanges of index bits, each a mask and a shift.
+pub(crate) const FIFTH_BIT_EXCHANGES: [(u32, usize); 4] =
+    [(0x0a0a_0a0a, 3), (0x00cc_00cc, 6), (0x0000_f0f0, 12), (0x0000_ff00, 8)];
+
 /// Moves bit `4s + j` to bit `s` of byte `j`, or back, so that one shift lines four fifth bits up with their codes.
 fn spread_bits<const FORWARD: bool>(mut bits: u32) -> u32 {
-    // Rotating a bit's 5-bit index by two places is four exchanges of index bits.
-    const EXCHANGES: [(u32, u32); 4] = [(0x0a0a_0a0a, 3), (0x00cc_00cc, 6), (0x0000_f0f0, 12), (0x0000_ff00, 8)];
     for step in 0..4 {
-        let (mask, shift) = EXCHANGES[if FORWARD { step } else { 3 - step }];
+        let (mask, shift) = FIFTH_BIT_EXCHANGES[if FORWARD { step } else { 3 - step }];
         let differing = (bits ^ bits >> shift) & mask;
         bits ^= differing | differing << shift;
     }

@@ -15,6 +15,14 @@ pub(crate) struct Tier {
 static TIERS: &[Tier] = &[
     #[cfg(target_arch = "x86_64")]
     Tier {
+        name: "avx512-vbmi",
+        needs: &["avx2", "fma", "f16c", "avx512f", "avx512bw", "avx512vl", "avx512vnni", "avx512bf16", "avx512vbmi"],
+        kernels: Kernels::of::<isa::avx512::Avx512Vnni>()
+            .with_bf16_dots::<isa::avx512::Avx512Bf16>()
+            .with_codebooks::<isa::avx512::Avx512Vnni, isa::avx512::Avx512Vbmi>(),
+    },
+    #[cfg(target_arch = "x86_64")]
+    Tier {
         name: "avx512-bf16",
         needs: &["avx2", "fma", "f16c", "avx512f", "avx512bw", "avx512vl", "avx512vnni", "avx512bf16"],
         kernels: Kernels::of::<isa::avx512::Avx512Vnni>().with_bf16_dots::<isa::avx512::Avx512Bf16>(),
@@ -45,7 +53,7 @@ pub(crate) fn detected_features() -> Vec<&'static str> {
         ($detected:ident: $($name:tt)*) => { [$(std::arch::$detected!($name).then_some($name)),*].into_iter().flatten().collect() };
     }
     cfg_select! {
-        target_arch = "x86_64" => detect!(is_x86_feature_detected: "avx2" "fma" "f16c" "avxvnni" "avx512f" "avx512bw" "avx512vl" "avx512vnni" "avx512bf16"),
+        target_arch = "x86_64" => detect!(is_x86_feature_detected: "avx2" "fma" "f16c" "avxvnni" "avx512f" "avx512bw" "avx512vl" "avx512vnni" "avx512bf16" "avx512vbmi"),
         target_arch = "aarch64" => detect!(is_aarch64_feature_detected: "neon" "dotprod" "i8mm"),
         _ => Vec::new(),
     }
@@ -82,7 +90,8 @@ mod tests {
         assert_eq!(best(&["avx2", "fma"]), "portable");
         assert_eq!(best(&["avx2", "fma", "f16c", "avx512f", "avx512bw", "avx512vl"]), "avx2");
         assert_eq!(best(&["avx2", "fma", "f16c", "avx512f", "avx512bw", "avx512vl", "avx512vnni"]), "avx512-vnni");
-        assert_eq!(best(TIERS[0].needs), "avx512-bf16");
+        assert_eq!(best(TIERS[1].needs), "avx512-bf16");
+        assert_eq!(best(TIERS[0].needs), "avx512-vbmi");
     }
 
     #[test]

@@ -9,11 +9,12 @@ use axletree_conformance::{Outcome, Suite};
 use axletree_core::{Registry, RunOptions};
 use axletree_cpu::CpuBackend;
 
-const SUBSET: [&str; 13] = [
+const SUBSET: [&str; 14] = [
     "dense/67x5x3x2",
     "/extremes",
     "matmul/ x37x1",
-    "matmul/ weights/ x37x3",
+    "matmul/ weights/ x62x1",
+    "matmul/ weights/ x62x3",
     "matmul/ q weights/saturating",
     "matmul_id/ /skipped_slots",
     "attention/ /37_cells",

@@ -65,6 +65,7 @@ dtypes! {
     NVFP4 = 40, 64 in 36;
     Q1_0 = 41, 128 in 18;
     Q2_0 = 42, 64 in 18;
+    F8_E4M3 = 43, 1 in 1;
 }
 
 impl DType {

@@ -22,7 +22,7 @@ mod encode;
 mod error;
 mod random;
 
-pub use decode::{FP4_LEVELS, IQ4_LEVELS, can_decode, decode};
+pub use decode::{FP4_LEVELS, IQ4_LEVELS, can_decode, codebook, decode};
 pub use dtype::DType;
 pub use encode::{can_encode, encode};
 pub use error::Error;

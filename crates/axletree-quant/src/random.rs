@@ -20,6 +20,10 @@ pub fn fill_random(dtype: DType, seed: u64, magnitude: f32, bytes: &mut [u8]) ->
         }
         return Ok(());
     }
+    if dtype == DType::F8_E4M3 {
+        bytes.fill_with(|| e4m3_below(magnitude * rng.f32() * 1.1) | u8::from(rng.bool()) << 7);
+        return Ok(());
+    }
     let (scale, reach) = scale_of(dtype).ok_or(Error::unsupported(dtype))?;
     for block in bytes.chunks_exact_mut(dtype.block_bytes()) {
         rng.fill(block);
@@ -48,7 +52,7 @@ enum Scale {
 /// The scale's place, and the largest magnitude that a unit of one gives.
 fn scale_of(dtype: DType) -> Option<(Scale, f32)> {
     Some(match dtype {
-        DType::F32 | DType::F16 | DType::BF16 | DType::I32 | DType::I64 => return None,
+        DType::F32 | DType::F16 | DType::BF16 | DType::F8_E4M3 | DType::I32 | DType::I64 => return None,
         DType::Q1_0 => (Scale::Half(0), 1.0),
         DType::Q2_0 => (Scale::Half(0), 2.0),
         DType::Q4_0 => (Scale::Half(0), 8.0),
@@ -75,6 +79,13 @@ fn scale_of(dtype: DType) -> Option<(Scale, f32)> {
     })
 }
 
+/// The largest E4M3 number that does not exceed a magnitude.
+fn e4m3_below(magnitude: f32) -> u8 {
+    let code =
+        if magnitude < 1.0 / 64.0 { (magnitude * 512.0) as u32 } else { (magnitude.to_bits() >> 20) - (120 << 3) };
+    code.min(0x7e) as u8
+}
+
 impl Scale {
     #[inline]
     fn put(self, block: &mut [u8], unit: f32, noise: u8) {
@@ -93,9 +104,8 @@ impl Scale {
             }
             Scale::Exponent => block[0] = ((unit * 1.5).to_bits() >> 23) as u8,
             Scale::Bytes => {
-                let code = if unit < 1.0 / 64.0 { (unit * 512.0) as u32 } else { (unit.to_bits() >> 20) - (120 << 3) };
                 for (i, byte) in block[..4].iter_mut().enumerate() {
-                    *byte = (code.min(0x7e) as u8).saturating_sub(noise >> (2 * i) & 3).max(1);
+                    *byte = e4m3_below(unit).saturating_sub(noise >> (2 * i) & 3).max(1);
                 }
             }
         }

@@ -25,9 +25,9 @@ fn types(keep: fn(DType) -> bool) -> impl Iterator<Item = DType> {
     DType::ALL.iter().copied().filter(move |&dtype| keep(dtype))
 }
 
-/// The package has no decoder for Q1_0 and Q2_0, which have known answers in `properties.rs` instead.
+/// The package has no decoder for Q1_0, Q2_0 and F8_E4M3, which have known answers in `properties.rs` instead.
 fn both_decode(dtype: DType) -> bool {
-    can_decode(dtype) && !matches!(dtype, DType::Q1_0 | DType::Q2_0)
+    can_decode(dtype) && !matches!(dtype, DType::Q1_0 | DType::Q2_0 | DType::F8_E4M3)
 }
 
 /// Sane blocks, then arbitrary bytes: enough to reach every grid point, and subnormal, infinite and NaN scales.

@@ -78,6 +78,13 @@ fn one_and_two_bit_codes_run_from_the_low_bits_up() {
 }
 
 #[test]
+fn eight_bit_floats_have_subnormals_and_nans_but_no_infinity() {
+    let values = decoded(DType::F8_E4M3, &[0x00, 0x01, 0x08, 0x38, 0xbc, 0x78, 0x7e, 0xfe, 0x7f, 0xff]);
+    assert_eq!(values[..8], [0.0, 1.0 / 512.0, 1.0 / 64.0, 1.0, -1.5, 256.0, 448.0, -448.0]);
+    assert!(values[8..].iter().all(|value| value.is_nan()));
+}
+
+#[test]
 fn bad_requests_are_refused() {
     for (result, cause) in [
         (decode(DType::Q4_0, &[0; 18], &mut [0.0; 31]), "32 values in 18 bytes"),

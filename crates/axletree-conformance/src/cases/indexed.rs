@@ -18,8 +18,8 @@ fn get_rows(cases: &mut Cases) {
     for dtype in real_types() {
         for form in [Dense, Weights] {
             cases.trial(format!("get_rows/{dtype}/{form:?}"), move |t| {
-                let ids = t.values(Dense, I32, &[41], |i, _| (i * 7 % 37) as f64);
-                let table = t.random(form, dtype, &[row_len(dtype), 37]);
+                let ids = t.values(Dense, I32, &[41], |i, _| (i * 7 % 62) as f64);
+                let table = t.random(form, dtype, &[row_len(dtype), 62]);
                 t.apply(Op::GetRows, &[table, ids])
             });
         }
@@ -85,7 +85,7 @@ fn experts(cases: &mut Cases) {
         });
     };
     for dtype in real_types() {
-        product(dtype, Weights, [37, 4], [1, 2, 1]);
+        product(dtype, Weights, [62, 4], [1, 2, 1]);
         product(dtype, Weights, [32, 4], [2, 2, 19]);
         product(dtype, Dense, [37, 4], [1, 2, 5]);
     }

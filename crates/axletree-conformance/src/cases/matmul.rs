@@ -19,7 +19,14 @@ pub(super) fn add(cases: &mut Cases) {
             product(cases, dtype, form, [768, 128, 1]);
             saturating(cases, dtype, form);
         }
-        for shape in [[k, 67, 261], [256, 64, 4], [256, 48, 16], [256, 96, 32], [2304, 21, 1], [2304, 21, 13]] {
+        // Backends may leave a matrix as it lies where padding its rows would cost much, as with 37 but not 62.
+        for tokens in [1, 3, 9] {
+            product(cases, dtype, Weights, [k, 62, tokens]);
+        }
+        for shape in [[2304, 21, 2], [2304, 21, 10]] {
+            product(cases, dtype, Dense, shape);
+        }
+        for shape in [[k, 67, 261], [256, 64, 4], [256, 48, 16], [256, 96, 32], [2304, 31, 1], [2304, 31, 13]] {
             product(cases, dtype, Weights, shape);
         }
         activations(cases, dtype);
@@ -35,9 +42,9 @@ pub(super) fn add(cases: &mut Cases) {
         }
         layouts(cases, dtype);
     }
-    for dtype in [F32, F16, BF16] {
-        for (form, shape) in [[3, 5, 2], [67, 37, 1], [67, 37, 19]].into_iter().flat_map(|s| [(Weights, s), (Dense, s)])
-        {
+    for dtype in [F32, F16, BF16, DType::F8_E4M3] {
+        let shapes = [[3, 5, 2], [67, 37, 1], [67, 37, 19], [67, 62, 1], [70, 62, 19]];
+        for (form, shape) in shapes.into_iter().flat_map(|shape| [(Weights, shape), (Dense, shape)]) {
             product(cases, dtype, form, shape);
         }
     }
@@ -56,7 +63,7 @@ fn layouts(cases: &mut Cases, dtype: DType) {
         for (form, [a, b]) in [Weights, Dense].into_iter().flat_map(|form| [[1, 1], [2, 1], [6, 2]].map(|n| (form, n)))
         {
             cases.trial(format!("matmul/{dtype}/{form:?}/batched/{a}x{b}_for_6x2/{tokens}"), move |t| {
-                let inputs = [t.random(form, dtype, &[k, 21, a, b]), t.floats(&[k, tokens, 6, 2])];
+                let inputs = [t.random(form, dtype, &[k, 31, a, b]), t.floats(&[k, tokens, 6, 2])];
                 t.apply(Op::MatMul, &inputs)
             });
         }
@@ -82,6 +89,9 @@ fn layouts(cases: &mut Cases, dtype: DType) {
 fn extreme_blocks(t: &mut Trial, dtype: DType) -> Vec<Vec<u8>> {
     if dtype.is_float() {
         return [1.0, -1.0].map(|value| encode(dtype, &[value])).into();
+    }
+    if dtype == DType::F8_E4M3 {
+        return vec![vec![0x7e], vec![0xfe], vec![0x01]];
     }
     // The scales' bytes are found by trial: they alone follow the magnitude.
     let seed = t.rng.u64(..);

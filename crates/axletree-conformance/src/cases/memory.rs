@@ -24,7 +24,7 @@ pub(super) fn add(cases: &mut Cases) {
         cases.add(format!("buffer/{name}"), move |bench| on_each_memory(bench, true, |memory| check(bench, memory)));
     }
     for dtype in real_types() {
-        for (name, dims) in [("matrix", [row_len(dtype), 70, 1]), ("stack", [row_len(dtype), 19, 3])] {
+        for (name, dims) in [("matrix", [row_len(dtype), 94, 1]), ("stack", [row_len(dtype), 31, 3])] {
             cases.add(format!("buffer/weights/{dtype}/{name}"), move |bench| {
                 let layout = Layout::weights(dtype, &dims)?;
                 on_each_memory(bench, false, |memory| {

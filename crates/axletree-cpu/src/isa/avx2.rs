@@ -12,7 +12,7 @@ pub(crate) struct F(__m256);
 pub(crate) struct I(__m256i);
 
 operators!(F: Add add _mm256_add_ps, Sub sub _mm256_sub_ps, Mul mul _mm256_mul_ps, Div div _mm256_div_ps);
-operators!(I: Add add _mm256_add_epi32, BitAnd bitand _mm256_and_si256, BitOr bitor _mm256_or_si256);
+operators!(I: Add add _mm256_add_epi32, BitAnd bitand _mm256_and_si256, BitOr bitor _mm256_or_si256, BitXor bitxor _mm256_xor_si256);
 
 impl Floats for F {
     type Ints = I;
@@ -56,12 +56,48 @@ impl Ints for I {
         };
         fn shl(self, bits: usize) -> I = I(_mm256_sllv_epi32(self.0, _mm256_set1_epi32(bits as i32)));
         fn shr(self, bits: usize) -> I = I(_mm256_srlv_epi32(self.0, _mm256_set1_epi32(bits as i32)));
-        fn lookup(self, table: &[i8; 16]) -> I =
-            I(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast())), self.0));
+        unsafe fn table(bytes: &[i8; 16]) -> I = I(_mm256_broadcastsi128_si256(_mm_loadu_si128(bytes.as_ptr().cast())));
+        fn shuffle(self, indices: I) -> I = I(_mm256_shuffle_epi8(self.0, indices.0));
+        unsafe fn load_columns(first_row: *const u8, stride: usize) -> [I; 4] = {
+            let (a, b) = (every_fourth_row(first_row, stride), every_fourth_row(first_row.add(stride), stride));
+            let c = every_fourth_row(first_row.add(2 * stride), stride);
+            let d = every_fourth_row(first_row.add(3 * stride), stride);
+            let (ab, cd) = (_mm256_unpacklo_epi32(a, b), _mm256_unpacklo_epi32(c, d));
+            let (late_ab, late_cd) = (_mm256_unpackhi_epi32(a, b), _mm256_unpackhi_epi32(c, d));
+            [
+                I(_mm256_unpacklo_epi64(ab, cd)),
+                I(_mm256_unpackhi_epi64(ab, cd)),
+                I(_mm256_unpacklo_epi64(late_ab, late_cd)),
+                I(_mm256_unpackhi_epi64(late_ab, late_cd)),
+            ]
+        };
+        unsafe fn gather_halves(self, table: *const u16) -> I = I(gather(&std::mem::transmute::<__m256i, [u16; 16]>(self.0), table));
+        fn mul_halves_low(self, factor: u16) -> I = I(_mm256_mullo_epi16(self.0, _mm256_set1_epi16(factor as i16)));
+        fn mul_halves_high(self, factor: u16) -> I = I(_mm256_mulhi_epu16(self.0, _mm256_set1_epi16(factor as i16)));
+        fn low_f16(self) -> F = {
+            let halves = _mm256_and_si256(self.0, _mm256_set1_epi32(0xffff));
+            F(_mm256_cvtph_ps(_mm_packus_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256::<1>(halves))))
+        };
         fn pinned(self) -> I = I(pin(self.0));
         fn to_floats(self) -> F = F(_mm256_cvtepi32_ps(self.0));
         fn as_floats(self) -> F = F(_mm256_castsi256_ps(self.0));
     }
+}
+
+/// Loads 16 bytes of each.
+#[inline(always)]
+unsafe fn every_fourth_row(first: *const u8, stride: usize) -> __m256i {
+    pin(_mm256_loadu2_m128i(first.add(4 * stride).cast(), first.cast()))
+}
+
+/// Loads entries one by one, since gather instructions are slow on AMD and on patched Intel processors. The indices
+/// come through memory, which is cheaper than extracting them.
+#[inline(always)]
+pub(super) unsafe fn gather(indices: &[u16; 16], table: *const u16) -> __m256i {
+    macro_rules! entries {
+        ($($index:literal)*) => { _mm256_setr_epi16($(*table.add((&raw const indices[$index]).read_volatile().into()) as i16),*) };
+    }
+    entries!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15)
 }
 
 /// Sums four vectors at once, by transposing as it adds.

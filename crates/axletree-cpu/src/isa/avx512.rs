@@ -1,9 +1,9 @@
-//! AVX-512 with VNNI, and with BF16 too.
+//! AVX-512 with VNNI, and with BF16 or VBMI too.
 
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use super::{DotsBf16, Floats, Ints, Isa, intrinsics, operators};
+use super::{Codebook, DotsBf16, Floats, Ints, Isa, intrinsics, operators};
 
 #[derive(Clone, Copy)]
 pub(crate) struct F(__m512);
@@ -12,7 +12,7 @@ pub(crate) struct F(__m512);
 pub(crate) struct I(__m512i);
 
 operators!(F: Add add _mm512_add_ps, Sub sub _mm512_sub_ps, Mul mul _mm512_mul_ps, Div div _mm512_div_ps);
-operators!(I: Add add _mm512_add_epi32, BitAnd bitand _mm512_and_si512, BitOr bitor _mm512_or_si512);
+operators!(I: Add add _mm512_add_epi32, BitAnd bitand _mm512_and_si512, BitOr bitor _mm512_or_si512, BitXor bitxor _mm512_xor_si512);
 
 impl Floats for F {
     type Ints = I;
@@ -46,12 +46,42 @@ impl Ints for I {
         unsafe fn store_i8(self, to: *mut u8) = _mm_storeu_si128(to.cast(), _mm512_cvtsepi32_epi8(self.0));
         fn shl(self, bits: usize) -> I = I(_mm512_sllv_epi32(self.0, _mm512_set1_epi32(bits as i32)));
         fn shr(self, bits: usize) -> I = I(_mm512_srlv_epi32(self.0, _mm512_set1_epi32(bits as i32)));
-        fn lookup(self, table: &[i8; 16]) -> I =
-            I(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast())), self.0));
+        unsafe fn table(bytes: &[i8; 16]) -> I = I(_mm512_broadcast_i32x4(_mm_loadu_si128(bytes.as_ptr().cast())));
+        fn shuffle(self, indices: I) -> I = I(_mm512_shuffle_epi8(self.0, indices.0));
+        unsafe fn load_columns(first_row: *const u8, stride: usize) -> [I; 4] = {
+            let (a, b) = (every_fourth_row(first_row, stride), every_fourth_row(first_row.add(stride), stride));
+            let c = every_fourth_row(first_row.add(2 * stride), stride);
+            let d = every_fourth_row(first_row.add(3 * stride), stride);
+            let (ab, cd) = (_mm512_unpacklo_epi32(a, b), _mm512_unpacklo_epi32(c, d));
+            let (late_ab, late_cd) = (_mm512_unpackhi_epi32(a, b), _mm512_unpackhi_epi32(c, d));
+            [
+                I(_mm512_unpacklo_epi64(ab, cd)),
+                I(_mm512_unpackhi_epi64(ab, cd)),
+                I(_mm512_unpacklo_epi64(late_ab, late_cd)),
+                I(_mm512_unpackhi_epi64(late_ab, late_cd)),
+            ]
+        };
+        unsafe fn gather_halves(self, table: *const u16) -> I = {
+            let indices = transmute::<__m512i, [[u16; 16]; 2]>(self.0);
+            let (low, high) = (super::avx2::gather(&indices[0], table), super::avx2::gather(&indices[1], table));
+            I(_mm512_inserti64x4::<1>(_mm512_castsi256_si512(low), high))
+        };
+        fn mul_halves_low(self, factor: u16) -> I = I(_mm512_mullo_epi16(self.0, _mm512_set1_epi16(factor as i16)));
+        fn mul_halves_high(self, factor: u16) -> I = I(_mm512_mulhi_epu16(self.0, _mm512_set1_epi16(factor as i16)));
+        fn low_f16(self) -> F = F(_mm512_cvtph_ps(_mm512_cvtepi32_epi16(self.0)));
         fn pinned(self) -> I = I(pin(self.0));
         fn to_floats(self) -> F = F(_mm512_cvtepi32_ps(self.0));
         fn as_floats(self) -> F = F(_mm512_castsi512_ps(self.0));
     }
+}
+
+/// Loads 16 bytes of each. Pinning keeps the compiler from trading the cheap inserts for shuffles.
+#[inline(always)]
+unsafe fn every_fourth_row(first: *const u8, stride: usize) -> __m512i {
+    let mut rows = _mm512_castsi128_si512(_mm_loadu_si128(first.cast()));
+    rows = pin(_mm512_inserti32x4::<1>(rows, _mm_loadu_si128(first.add(4 * stride).cast())));
+    rows = pin(_mm512_inserti32x4::<2>(rows, _mm_loadu_si128(first.add(8 * stride).cast())));
+    pin(_mm512_inserti32x4::<3>(rows, _mm_loadu_si128(first.add(12 * stride).cast())))
 }
 
 /// Adds the upper half to the lower.
@@ -89,6 +119,51 @@ impl Isa for Avx512Vnni {
         fn dot_codes(sums: I, codes: I, x: I) -> I = I(_mm512_dpbusd_epi32(sums.0, codes.0, x.0));
         fn bias_bytes(bytes: I) -> I = I(_mm512_xor_si512(bytes.0, _mm512_set1_epi8(-128)));
     }
+}
+
+/// Only for reading codebook formats: the tier shares its other kernels with [`Avx512Vnni`].
+pub(crate) struct Avx512Vbmi;
+
+impl Isa for Avx512Vbmi {
+    type F = F;
+    type I = I;
+    const LANES: usize = Avx512Vnni::LANES;
+    const TILE_TOKENS: usize = Avx512Vnni::TILE_TOKENS;
+    const STREAMS: usize = Avx512Vnni::STREAMS;
+    const HAS_MANY_REGISTERS: bool = true;
+    const BYTE_BIAS: i32 = Avx512Vnni::BYTE_BIAS;
+
+    #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vnni,avx512vbmi")]
+    unsafe fn enter<R>(kernel: impl FnOnce() -> R) -> R {
+        kernel()
+    }
+
+    intrinsics! {
+        fn dot_codes(sums: I, codes: I, x: I) -> I = Avx512Vnni::dot_codes(sums, codes, x);
+        fn bias_bytes(bytes: I) -> I = Avx512Vnni::bias_bytes(bytes);
+        unsafe fn look_up(codebook: Codebook, indices: [I; 2]) -> [I; 2] =
+            [permute_bytes(codebook.planes[0], indices), permute_bytes(codebook.planes[1], indices)];
+    }
+}
+
+/// Permutes each 128 bytes of a table by the indices' low seven bits, and lets each higher bit halve the candidates.
+#[inline(always)]
+unsafe fn permute_bytes(table: &[u8], [I(low), I(high)]: [I; 2]) -> I {
+    let (mut found, is_upper) = ([low; 8], _mm512_movepi8_mask(low));
+    for (found, page) in found.iter_mut().zip(table.as_chunks::<256>().0) {
+        let [a, b, c, d] = page.as_ptr().cast::<[__m512i; 4]>().read_unaligned();
+        let (lower, upper) = (_mm512_permutex2var_epi8(a, low, b), _mm512_permutex2var_epi8(c, low, d));
+        *found = pin(_mm512_mask_blend_epi8(is_upper, lower, upper));
+    }
+    for bit in 0..3 {
+        let is_set = _mm512_test_epi8_mask(high, _mm512_set1_epi8(1 << bit));
+        for index in 0..4 {
+            if index < table.len() >> (9 + bit) {
+                found[index] = _mm512_mask_blend_epi8(is_set, found[2 * index], found[2 * index + 1]);
+            }
+        }
+    }
+    I(found[0])
 }
 
 /// Only for BF16 weights: the tier shares its other kernels with [`Avx512Vnni`].

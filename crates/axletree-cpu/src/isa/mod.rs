@@ -12,7 +12,7 @@ pub(crate) mod avx512;
 pub(crate) mod neon;
 pub(crate) mod portable;
 
-use std::ops::{Add, BitAnd, BitOr, Div, Mul, Sub};
+use std::ops::{Add, BitAnd, BitOr, BitXor, Div, Mul, Sub};
 
 /// The most lanes in any tier.
 pub(crate) const MAX_LANES: usize = 16;
@@ -52,7 +52,9 @@ pub(crate) trait Floats:
 }
 
 /// 32-bit lanes, each an integer or four bytes.
-pub(crate) trait Ints: Copy + Add<Output = Self> + BitAnd<Output = Self> + BitOr<Output = Self> {
+pub(crate) trait Ints:
+    Copy + Add<Output = Self> + BitAnd<Output = Self> + BitOr<Output = Self> + BitXor<Output = Self>
+{
     type Floats;
     unsafe fn splat(value: i32) -> Self;
     unsafe fn load(from: *const u8) -> Self;
@@ -64,8 +66,20 @@ pub(crate) trait Ints: Copy + Add<Output = Self> + BitAnd<Output = Self> + BitOr
     fn shl(self, bits: usize) -> Self;
     /// Shifts in zeros.
     fn shr(self, bits: usize) -> Self;
-    /// Replaces each byte, which is below 16, by its entry.
-    fn lookup(self, table: &[i8; 16]) -> Self;
+    /// The same 16 bytes in each quarter, half or whole of a vector.
+    unsafe fn table(bytes: &[i8; 16]) -> Self;
+    /// Replaces each index, a byte below 16, by that one of the 16 bytes of `self` that lie around it.
+    fn shuffle(self, indices: Self) -> Self;
+    /// Transposes 16 bytes of one row for each lane: vector `i` holds every row's `i`th four bytes.
+    unsafe fn load_columns(first_row: *const u8, stride: usize) -> [Self; 4];
+    /// Replaces each 16-bit half by its entry.
+    unsafe fn gather_halves(self, table: *const u16) -> Self;
+    /// The low 16 bits of each unsigned 16-bit half's product.
+    fn mul_halves_low(self, factor: u16) -> Self;
+    /// The high 16 bits of each unsigned 16-bit half's product.
+    fn mul_halves_high(self, factor: u16) -> Self;
+    /// Converts the F16 in the low half of each lane.
+    fn low_f16(self) -> Self::Floats;
     fn to_floats(self) -> Self::Floats;
     fn as_floats(self) -> Self::Floats;
 
@@ -81,6 +95,22 @@ pub(crate) trait Ints: Copy + Add<Output = Self> + BitAnd<Output = Self> + BitOr
 #[inline(always)]
 pub(crate) fn pinned<S: Isa>(floats: S::F) -> S::F {
     floats.as_ints().pinned().as_floats()
+}
+
+/// A table of 16-bit points, whose count is a power of two from 256 to 2048.
+#[derive(Clone, Copy)]
+pub(crate) struct Codebook {
+    pub(crate) points: &'static [u16],
+    /// The points' low bytes, and their high bytes.
+    #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
+    pub(crate) planes: [&'static [u8]; 2],
+}
+
+/// Pairs up the even bytes of two vectors, and their odd bytes. Doing it twice changes nothing.
+#[inline(always)]
+pub(crate) unsafe fn transpose_bytes<I: Ints>([a, b]: [I; 2]) -> [I; 2] {
+    let (even, odd) = (I::splat(0x00ff_00ff), I::splat(!0x00ff_00ff));
+    [a & even | b.shl(8) & odd, a.shr(8) & even | b & odd]
 }
 
 /// An instruction tier.
@@ -105,6 +135,8 @@ pub(crate) trait Isa: 'static {
     const WIDENS_BYTES: bool = false;
     /// Whether batches go through [`Isa::arrange_steps`] and [`Isa::dot_tile`].
     const HAS_DOT_TILE: bool = false;
+    /// Whether a block's groups are worth unrolling for a single token.
+    const UNROLLS: bool = true;
 
     /// Runs an always-inlined `kernel` with this tier's instructions enabled.
     unsafe fn enter<R>(kernel: impl FnOnce() -> R) -> R;
@@ -161,6 +193,13 @@ pub(crate) trait Isa: 'static {
         _x: impl Fn(usize) -> *const u8,
     ) {
         unreachable!("only for tiers that have it")
+    }
+
+    /// Looks up one point for each byte. Indices and points are both given as their low bytes and their high bytes.
+    #[inline(always)]
+    unsafe fn look_up(codebook: Codebook, indices: [Self::I; 2]) -> [Self::I; 2] {
+        let ([even, odd], points) = (transpose_bytes(indices), codebook.points.as_ptr());
+        transpose_bytes([even.gather_halves(points), odd.gather_halves(points)])
     }
 
     /// Asks for a cache line, at any address.

@@ -13,7 +13,7 @@ pub(crate) struct F(float32x4_t);
 pub(crate) struct I(int32x4_t);
 
 operators!(F: Add add vaddq_f32, Sub sub vsubq_f32, Mul mul vmulq_f32, Div div vdivq_f32);
-operators!(I: Add add vaddq_s32, BitAnd bitand vandq_s32, BitOr bitor vorrq_s32);
+operators!(I: Add add vaddq_s32, BitAnd bitand vandq_s32, BitOr bitor vorrq_s32, BitXor bitxor veorq_s32);
 
 impl Floats for F {
     type Ints = I;
@@ -52,8 +52,33 @@ impl Ints for I {
         fn shl(self, bits: usize) -> I = I(vshlq_s32(self.0, vdupq_n_s32(bits as i32)));
         fn shr(self, bits: usize) -> I =
             I(vreinterpretq_s32_u32(vshlq_u32(vreinterpretq_u32_s32(self.0), vdupq_n_s32(-(bits as i32)))));
-        fn lookup(self, table: &[i8; 16]) -> I =
-            I(vreinterpretq_s32_s8(vqtbl1q_s8(vld1q_s8(table.as_ptr()), vreinterpretq_u8_s32(self.0))));
+        unsafe fn table(bytes: &[i8; 16]) -> I = I::load(bytes.as_ptr().cast());
+        fn shuffle(self, indices: I) -> I =
+            I(vreinterpretq_s32_s8(vqtbl1q_s8(vreinterpretq_s8_s32(self.0), vreinterpretq_u8_s32(indices.0))));
+        unsafe fn load_columns(first_row: *const u8, stride: usize) -> [I; 4] = {
+            let (I(a), I(b)) = (I::load(first_row), I::load(first_row.add(stride)));
+            let (I(c), I(d)) = (I::load(first_row.add(2 * stride)), I::load(first_row.add(3 * stride)));
+            let [first, third] = transpose(I(vtrn1q_s32(a, b)), I(vtrn1q_s32(c, d)));
+            let [second, fourth] = transpose(I(vtrn2q_s32(a, b)), I(vtrn2q_s32(c, d)));
+            [first, second, third, fourth]
+        };
+        unsafe fn gather_halves(self, table: *const u16) -> I = {
+            let (indices, mut entries) = (vreinterpretq_u16_s32(self.0), vdupq_n_u16(0));
+            macro_rules! lanes {
+                ($($lane:literal)*) => {
+                    $(entries = vsetq_lane_u16::<$lane>(*table.add(vgetq_lane_u16::<$lane>(indices).into()), entries);)*
+                };
+            }
+            lanes!(0 1 2 3 4 5 6 7);
+            I(vreinterpretq_s32_u16(entries))
+        };
+        fn mul_halves_low(self, factor: u16) -> I = I(vreinterpretq_s32_u16(vmulq_n_u16(vreinterpretq_u16_s32(self.0), factor)));
+        fn mul_halves_high(self, factor: u16) -> I = {
+            let halves = vreinterpretq_u16_s32(self.0);
+            let (low, high) = (vmull_n_u16(vget_low_u16(halves), factor), vmull_high_n_u16(halves, factor));
+            I(vreinterpretq_s32_u16(vuzp2q_u16(vreinterpretq_u16_u32(low), vreinterpretq_u16_u32(high))))
+        };
+        fn low_f16(self) -> F = F(vcvt_f32_f16(vreinterpret_f16_s16(vmovn_s32(self.0))));
         fn pinned(self) -> I = {
             let mut vector = self.0;
             asm!("/* {0:v} */", inout(vreg) vector, options(nostack, preserves_flags));

@@ -27,7 +27,7 @@ macro_rules! lane_by_lane {
     )*};
 }
 lane_by_lane!(F: Add add f32::add, Sub sub f32::sub, Mul mul f32::mul, Div div f32::div);
-lane_by_lane!(I: Add add i32::wrapping_add, BitAnd bitand i32::bitand, BitOr bitor i32::bitor);
+lane_by_lane!(I: Add add i32::wrapping_add, BitAnd bitand i32::bitand, BitOr bitor i32::bitor, BitXor bitxor i32::bitxor);
 
 #[inline(always)]
 unsafe fn read<T>(from: *const u8) -> [T; LANES] {
@@ -44,7 +44,7 @@ impl Floats for F {
     intrinsics! {
         unsafe fn splat(value: f32) -> F = F([value; LANES]);
         unsafe fn load(from: *const f32) -> F = F(read(from.cast()));
-        unsafe fn load_f16(from: *const u8) -> F = F(read(from).map(f16::to_f32_const));
+        unsafe fn load_f16(from: *const u8) -> F = I(read::<u16>(from).map(i32::from)).low_f16();
         unsafe fn load_bf16(from: *const u8) -> F = I(read::<u16>(from).map(i32::from)).shl(16).as_floats();
         unsafe fn store(self, to: *mut f32) = write(to.cast(), self.0);
         unsafe fn store_f16(self, to: *mut u8) = write(to, self.0.map(f16::from_f32_const));
@@ -71,11 +71,46 @@ impl Ints for I {
         fn shr(self, bits: usize) -> I = I(self.0.map(|lane| (lane as u32 >> bits) as i32));
         fn to_floats(self) -> F = F(self.0.map(|lane| lane as f32));
         fn as_floats(self) -> F = F(self.0.map(|lane| f32::from_bits(lane as u32)));
+        unsafe fn table(bytes: &[i8; 16]) -> I = I::load(bytes.as_ptr().cast());
     }
 
     #[inline(never)]
-    fn lookup(self, table: &[i8; 16]) -> I {
-        I(self.0.map(|lane| i32::from_le_bytes(lane.to_le_bytes().map(|code| table[usize::from(code & 15)] as u8))))
+    fn shuffle(self, indices: I) -> I {
+        let bytes = self.0.map(i32::to_le_bytes);
+        let entry = |index: u8| bytes.as_flattened()[usize::from(index & 15)];
+        I(indices.0.map(|lane| i32::from_le_bytes(lane.to_le_bytes().map(entry))))
+    }
+
+    #[inline(never)]
+    unsafe fn load_columns(first_row: *const u8, stride: usize) -> [I; 4] {
+        let rows: [[i32; 4]; LANES] = from_fn(|row| read(first_row.add(row * stride)));
+        from_fn(|column| I(rows.map(|row| row[column])))
+    }
+
+    #[inline(never)]
+    unsafe fn gather_halves(self, table: *const u16) -> I {
+        self.map_halves(|index| *table.add(index.into()))
+    }
+
+    #[inline(never)]
+    fn mul_halves_low(self, factor: u16) -> I {
+        self.map_halves(|half| half.wrapping_mul(factor))
+    }
+
+    #[inline(never)]
+    fn mul_halves_high(self, factor: u16) -> I {
+        self.map_halves(|half| ((u32::from(half) * u32::from(factor)) >> 16) as u16)
+    }
+
+    #[inline(never)]
+    fn low_f16(self) -> F {
+        F(self.0.map(|lane| f16::from_bits(lane as u16).to_f32_const()))
+    }
+}
+
+impl I {
+    fn map_halves(self, change: impl Fn(u16) -> u16) -> I {
+        I(self.0.map(|lane| i32::from(change(lane as u16)) | i32::from(change((lane >> 16) as u16)) << 16))
     }
 }
 
@@ -86,6 +121,7 @@ impl Isa for Portable {
     type I = I;
     const LANES: usize = LANES;
     const TILE_TOKENS: usize = 2;
+    const UNROLLS: bool = false;
 
     unsafe fn enter<R>(kernel: impl FnOnce() -> R) -> R {
         kernel()

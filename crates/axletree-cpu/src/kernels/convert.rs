@@ -6,25 +6,61 @@ use half::{bf16, f16};
 use crate::isa::{Floats, Ints, Isa};
 
 /// A float type that vectors can be loaded from.
-pub(super) trait Element: 'static {
-    const BYTES: usize = size_of::<Self::Stored>();
-    type Stored: Copy + Into<f32>;
+pub(super) trait Element: Copy + Into<f32> + 'static {
+    const BYTES: usize = size_of::<Self>();
     unsafe fn load<S: Isa>(from: *const u8) -> S::F;
+    /// One of the values in each lane's four bytes.
+    unsafe fn from_word<S: Isa>(word: S::I, index: usize) -> S::F;
 }
 
 macro_rules! elements {
-    ($($type:ty: $load:ident),*) => {$(
+    ($from:ident, $word:ident, $index:ident; $($type:ty: $load:expr, $from_word:expr;)*) => {$(
+        #[allow(unused_variables)]
         impl Element for $type {
-            type Stored = $type;
+            #[inline(always)]
+            unsafe fn load<S: Isa>($from: *const u8) -> S::F {
+                $load
+            }
 
             #[inline(always)]
-            unsafe fn load<S: Isa>(from: *const u8) -> S::F {
-                S::F::$load(from.cast())
+            unsafe fn from_word<S: Isa>($word: S::I, $index: usize) -> S::F {
+                $from_word
             }
         }
     )*};
 }
-elements!(f32: load, f16: load_f16, bf16: load_bf16);
+
+elements! {
+    from, word, index;
+    f32: S::F::load(from.cast()), word.as_floats();
+    f16: S::F::load_f16(from), word.shr(16 * index).low_f16();
+    bf16: S::F::load_bf16(from), word.shr(16 * index).shl(16).as_floats();
+    F8: F8::widen::<S>(S::I::load_i8(from).shl(7) & S::I::splat(0xbf80)), {
+        let byte = word.shr(8 * index);
+        F8::widen::<S>(byte.shl(7) & S::I::splat(0x3f80) | byte.shl(8) & S::I::splat(0x8000))
+    };
+}
+
+/// An E4M3 number.
+#[derive(Clone, Copy)]
+pub(super) struct F8(u8);
+
+impl F8 {
+    /// Takes its bits in the places of an F16's sign, lower four exponent bits and upper mantissa. That F16 is 256
+    /// times smaller, subnormal or not. Only the NaN pattern carries into the free exponent bit, and so stays a NaN.
+    #[inline(always)]
+    unsafe fn widen<S: Isa>(bits: S::I) -> S::F {
+        (bits | (bits + S::I::splat(0x80)) & S::I::splat(0x4000)).low_f16() * S::F::splat(256.0)
+    }
+}
+
+impl From<F8> for f32 {
+    fn from(F8(byte): F8) -> f32 {
+        let mut value = [0.0];
+        axletree_quant::decode(DType::F8_E4M3, &[byte], &mut value).expect("one value of a real type");
+        value[0]
+    }
+}
 
 /// Decodes whole blocks that are `stride` bytes apart.
 #[inline(always)]
@@ -33,6 +69,7 @@ pub(super) unsafe fn decode<S: Isa>(dtype: DType, from: *const u8, stride: usize
         DType::F32 => decode_floats::<S, f32>(from, stride, values),
         DType::F16 => decode_floats::<S, f16>(from, stride, values),
         DType::BF16 => decode_floats::<S, bf16>(from, stride, values),
+        DType::F8_E4M3 => decode_floats::<S, F8>(from, stride, values),
         DType::Q8_0 => {
             for (index, values) in values.chunks_exact_mut(32).enumerate() {
                 let block = from.add(index * stride);
@@ -58,7 +95,7 @@ unsafe fn decode_floats<S: Isa, E: Element>(from: *const u8, stride: usize, valu
         at += S::LANES;
     }
     for (at, value) in values.iter_mut().enumerate().skip(at) {
-        *value = from.add(at * stride).cast::<E::Stored>().read().into();
+        *value = from.add(at * stride).cast::<E>().read().into();
     }
 }
 

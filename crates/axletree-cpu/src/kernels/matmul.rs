@@ -2,6 +2,7 @@
 
 use axletree_core::DType;
 
+use super::activations::{Rounding, record_bytes};
 use crate::isa::{Isa, MAX_LANES};
 use crate::pack::Field;
 
@@ -31,7 +32,7 @@ pub(crate) enum Form {
     /// Rows of 32-bit lanes, each one `f32` or two BF16 values.
     Floats { per_lane: usize },
     /// Tiles of tokens, which hold each token's record for the first group, then for the second, and so on.
-    Integers { steps: usize, offset: i32, wide: bool },
+    Integers(Rounding),
 }
 
 impl Form {
@@ -40,17 +41,18 @@ impl Form {
         match self {
             // The extra line keeps a tile's rows out of each other's cache sets.
             Form::Floats { per_lane } => ((columns / per_lane).next_multiple_of(32) + 16) * 4,
-            Form::Integers { steps, wide, .. } => columns / (4 * steps) * super::activations::record_bytes(steps, wide),
+            Form::Integers(Rounding { steps, wide, .. }) => columns / (4 * steps) * record_bytes(steps, wide),
         }
     }
 }
+
+/// `(form, values, tile, slot, width)`: stores one token in a tile that is `width` tokens wide.
+pub(crate) type Prepare = unsafe fn(Form, &[f32], *mut u8, usize, usize);
 
 /// One of a format's two ways to multiply.
 #[derive(Clone, Copy)]
 pub(crate) struct Way<Kernel> {
     pub(crate) form: Form,
-    /// `(values, tile, slot, width)`: stores one token in a tile that is `width` tokens wide.
-    pub(crate) prepare: unsafe fn(&[f32], *mut u8, usize, usize),
     pub(crate) multiply: Kernel,
 }
 
@@ -68,7 +70,9 @@ pub(crate) struct Call {
 pub(crate) struct MatMulKernels {
     /// How its blocks are repacked, if they are.
     pub(crate) fields: Option<&'static [Field]>,
-    /// For a few tokens, which form one tile: reads each weight once. Takes each panel's first row.
+    pub(crate) prepare: Prepare,
+    /// For a few tokens, which form one tile: reads each weight once. Takes each panel's first row. The last panels
+    /// may repeat the first, and their results are then not wanted.
     pub(crate) direct: Way<unsafe fn(&Call, [usize; PANELS])>,
     /// For many tokens: unpacks weights into the cache first. Takes the first of up to `BLOCK_ROWS` rows, and may
     /// fill results up to the end of the last tile.
@@ -82,20 +86,6 @@ pub(crate) struct MatMulKernels {
 /// How far ahead of each stream a direct kernel asks for weights.
 pub(super) const fn prefetch_bytes<S: Isa>() -> usize {
     if S::STREAMS == 1 { 4096 } else { 512 }
-}
-
-/// Calls `sweep(panels, results)` for [`Isa::STREAMS`] of a call's panels at a time, which are the first of `panels`.
-#[inline(always)]
-pub(super) unsafe fn in_sweeps<S: Isa>(
-    call: &Call,
-    first_rows: [usize; PANELS],
-    sweep: impl Fn([*const u8; PANELS], *mut f32),
-) {
-    for first in (0..PANELS).step_by(S::STREAMS) {
-        let panel =
-            |stream: usize| call.matrix.data.add(first_rows[(first + stream) % PANELS] * call.matrix.strides[1]);
-        sweep(std::array::from_fn(panel), call.results.add(first * S::LANES));
-    }
 }
 
 /// Divides `len` into equal chunks of at most `limit`, and returns their size.

@@ -30,13 +30,37 @@ pub(crate) use matmul::{BLOCK_ROWS, Call, MATMUL_SCRATCH, MatMulKernels, Matrix,
 use crate::isa::{DotsBf16, Isa};
 use crate::pack::Packing;
 
+const TYPE_IDS: usize = DType::ALL[DType::ALL.len() - 1].ggml_id() as usize + 1;
+
+/// A type's kernels, for each way in which its matrices may lie.
+#[derive(Clone, Copy)]
+struct Products {
+    plain: MatMulKernels,
+    repacked: MatMulKernels,
+    /// For floats that are not adjacent in their rows, which only a batch kernel gathers.
+    strided: MatMulKernels,
+}
+
+impl Products {
+    const fn new([plain, repacked]: [MatMulKernels; 2]) -> Option<Products> {
+        Some(Products { plain, repacked, strided: MatMulKernels { direct_tokens: 0, ..plain } })
+    }
+}
+
+/// Enters the integer kernels of some formats in a table. See [`integer::products`] for the two tiers.
+macro_rules! add_formats {
+    ($products:expr, $tier:ident, $reader:ident: $($format:ident)*) => {
+        $($products[DType::$format as usize] = Products::new(integer::products::<$tier, $reader, formats::$format>());)*
+    };
+}
+
 /// One tier's kernels.
 pub(crate) struct Kernels {
     pub(crate) lanes: usize,
     pub(crate) streams: usize,
-    repacked: [(DType, MatMulKernels); 16],
-    bf16_pairs: Option<MatMulKernels>,
-    plain: MatMulKernels,
+    /// Each real type's products, at its ggml id.
+    products: [Option<Products>; TYPE_IDS],
+    bf16_pairs: Option<Products>,
     pub(crate) decode: unsafe fn(DType, *const u8, usize, &mut [f32]),
     pub(crate) encode: unsafe fn(DType, &[f32], *mut u8, usize),
     pub(crate) binary: unsafe fn(Binary, *const f32, *const f32, *mut f32, usize),
@@ -53,20 +77,18 @@ pub(crate) struct Kernels {
 
 impl Kernels {
     pub(crate) const fn of<S: Isa>() -> Kernels {
-        macro_rules! repacked {
-            ($($format:ident)*) => {[
-                (DType::F32, float::repacked_product::<S, f32>()),
-                (DType::F16, float::repacked_product::<S, half::f16>()),
-                (DType::BF16, float::repacked_product::<S, half::bf16>()),
-                $((DType::$format, integer::product::<S, formats::$format>()),)*
-            ]};
-        }
+        let mut products = [None; TYPE_IDS];
+        products[DType::F32 as usize] = Products::new(float::products::<S, f32>());
+        products[DType::F16 as usize] = Products::new(float::products::<S, half::f16>());
+        products[DType::BF16 as usize] = Products::new(float::products::<S, half::bf16>());
+        products[DType::F8_E4M3 as usize] = Products::new([float::plain_product::<S, convert::F8>(); 2]);
+        add_formats!(products, S, S: Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2_0 Q1_0 IQ4_NL MXFP4 NVFP4 TQ1_0 TQ2_0);
+        add_formats!(products, S, S: Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_XS);
         Kernels {
             lanes: S::LANES,
             streams: S::STREAMS,
-            repacked: repacked!(Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 IQ4_NL MXFP4 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_XS),
+            products,
             bf16_pairs: None,
-            plain: float::plain_product::<S>(),
             decode: kernel!(S, |dtype, from, stride, values| convert::decode::<S>(dtype, from, stride, values)),
             encode: kernel!(S, |dtype, values, to, stride| convert::encode::<S>(dtype, values, to, stride)),
             binary: kernel!(S, |kind, a, b, out, len| rows::binary::<S>(kind, a, b, out, len)),
@@ -80,29 +102,36 @@ impl Kernels {
             attend_many: kernel!(S, |block, state, mask| attention::many_queries::<S>(block, state, mask)),
             attend_few: kernel!(S, |block, states, mask| attention::few_queries::<S>(block, states, mask)),
         }
+        .with_codebooks::<S, S>()
+    }
+
+    /// The same kernels of tier `S`, but with codebook formats read by `R`, which may have more instructions.
+    pub(crate) const fn with_codebooks<S: Isa, R: Isa<F = S::F, I = S::I>>(mut self) -> Kernels {
+        add_formats!(self.products, S, R: IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S);
+        self
     }
 
     /// The same kernels, but with BF16 weights multiplied as they are.
     #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
     pub(crate) const fn with_bf16_dots<S: DotsBf16>(self) -> Kernels {
-        Kernels { bf16_pairs: Some(float::repacked_product::<S, float::Bf16Pair>()), ..self }
+        Kernels { bf16_pairs: Products::new(float::products::<S, float::Bf16Pair>()), ..self }
     }
 
     /// The kernels that multiply by a matrix with this layout.
     pub(crate) fn product(&self, matrix: &Layout) -> &MatMulKernels {
-        if let Some(pairs) = &self.bf16_pairs
-            && matrix.dtype() == DType::BF16
-            && matrix.is_weights()
-            && matrix.shape()[0].is_multiple_of(2)
-        {
-            return pairs;
+        let (dtype, [columns, rows, ..]) = (matrix.dtype(), matrix.shape());
+        let pairs = self.bf16_pairs.as_ref().filter(|_| dtype == DType::BF16 && columns.is_multiple_of(2));
+        let products = pairs.or(self.products[dtype as usize].as_ref()).expect("every real type has products");
+        match () {
+            () if matrix.is_weights() && Packing::is_compact(self.lanes, rows) => &products.repacked,
+            () if matrix.strides()[0] == dtype.block_bytes() => &products.plain,
+            () => &products.strided,
         }
-        let repacked = self.repacked.iter().find(|(dtype, _)| matrix.is_weights() && *dtype == matrix.dtype());
-        repacked.map_or(&self.plain, |(_, product)| product)
     }
 
     /// How a tensor is repacked, if it is.
     pub(crate) fn packing(&self, layout: &Layout) -> Option<Packing> {
-        self.product(layout).fields.map(|fields| Packing::new(self.lanes, fields, layout))
+        let fields = layout.is_weights().then(|| self.product(layout).fields)??;
+        Some(Packing::new(self.lanes, fields, layout))
     }
 }

@@ -172,13 +172,10 @@ impl MatMuls {
                     row /= ids.shape[0];
                 }
                 let values = std::slice::from_raw_parts(x.read(kernels, x.row(row), columns, scratch.cast()), columns);
-                let (form, prepare) = match is_direct(product, group.tokens) {
-                    true => (product.direct.form, product.direct.prepare),
-                    false => (product.batch.form, product.batch.prepare),
-                };
+                let form = if is_direct(product, group.tokens) { product.direct.form } else { product.batch.form };
                 let start =
                     group.position * token_bytes(product, columns) + (token - token % width) * form.row_bytes(columns);
-                prepare(values, activations.add(start), token % width, width);
+                (product.prepare)(form, values, activations.add(start), token % width, width);
             }
         });
     }

@@ -20,7 +20,7 @@ pub(crate) fn refusal(card: &Card, node: &Node) -> Option<String> {
     let is_verbatim = *node.op() == Op::Copy && first.dtype() == output.dtype();
     for layout in node.inputs().iter().map(|input| &input.layout).chain([output]) {
         let dtype = layout.dtype();
-        if dtype.is_quantized() && !repack::has_kernels(dtype) && !is_verbatim {
+        if dtype == DType::F8_E4M3 || (dtype.is_quantized() && !repack::has_kernels(dtype) && !is_verbatim) {
             return Some(format!("it has no kernels for {dtype}"));
         }
         let fits = if layout.is_weights() { layout.len() as u64 <= MAX_WEIGHTS } else { layout.len() <= MAX_VALUES };

@@ -7,7 +7,7 @@ use axletree_cuda::Vendor;
 use crate::stand_in::{fast_paths, stand_in};
 
 /// What the backend may decline. Anything else that it declines fails the test.
-const LIMITS: [&str; 11] = [
+const LIMITS: [&str; 12] = [
     "experts must be stored as weights",
     "cannot compute in host memory",
     "cannot reshape strided blocks",
@@ -19,6 +19,7 @@ const LIMITS: [&str; 11] = [
     "no kernels for NVFP4",
     "no kernels for Q1_0",
     "no kernels for Q2_0",
+    "no kernels for F8_E4M3",
 ];
 
 /// `paths` says whether the device must be using its tensor cores, and BLAS.

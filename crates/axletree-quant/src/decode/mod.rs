@@ -15,6 +15,21 @@ pub const IQ4_LEVELS: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 1
 /// Twice the E2M1 value of each 4-bit code of `MXFP4` and `NVFP4`.
 pub const FP4_LEVELS: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
 
+/// The grid that the indices of an IQ1, IQ2 or IQ3 type point into. It is empty for other types.
+///
+/// A point lists its coordinates' level numbers from the low bits up: eight of 2 bits, or for IQ3 four of 4 bits.
+pub const fn codebook(dtype: DType) -> &'static [u16] {
+    match dtype {
+        DType::IQ1_S | DType::IQ1_M => &grids::IQ1,
+        DType::IQ2_XXS => &grids::IQ2_XXS,
+        DType::IQ2_XS => &grids::IQ2_XS,
+        DType::IQ2_S => &grids::IQ2_S,
+        DType::IQ3_XXS => &grids::IQ3_XXS,
+        DType::IQ3_S => &grids::IQ3_S,
+        _ => &[],
+    }
+}
+
 /// Whether [`decode`] takes this type: every type of real values.
 pub const fn can_decode(dtype: DType) -> bool {
     !dtype.is_integer()
@@ -30,6 +45,7 @@ pub fn decode(dtype: DType, bytes: &[u8], values: &mut [f32]) -> Result<(), Erro
         DType::BF16 => {
             blocks(bytes, values, |raw, [value]| *value = f32::from_bits(u32::from(u16::from_le_bytes(*raw)) << 16))
         }
+        DType::F8_E4M3 => blocks(bytes, values, simple::f8_e4m3),
         DType::Q1_0 => blocks(bytes, values, simple::q1_0),
         DType::Q2_0 => blocks(bytes, values, simple::q2_0),
         DType::Q4_0 => blocks(bytes, values, simple::q4_0),

@@ -56,6 +56,11 @@ pub(super) fn nvfp4(block: &[u8; 36], out: &mut [f32; 64]) {
     }
 }
 
+pub(super) fn f8_e4m3(&[byte]: &[u8; 1], [value]: &mut [f32; 1]) {
+    let magnitude = if byte & 0x7f == 0x7f { f32::NAN } else { unsigned_e4m3(byte) };
+    *value = f32::from_bits(magnitude.to_bits() | u32::from(byte >> 7) << 31);
+}
+
 /// ggml reads the NaN pattern as zero.
 fn unsigned_e4m3(byte: u8) -> f32 {
     let (exponent, mantissa) = (u32::from(byte >> 3 & 15), u32::from(byte & 7));

@@ -66,7 +66,7 @@ pub(crate) fn refusal(node: &Node, max_binding: usize) -> Option<String> {
 
 fn check(node: &Node) -> Result<()> {
     let (first, output) = (&node.inputs()[0].layout, &node.output().layout);
-    let is_verbatim = *node.op() == Op::Copy && first.dtype() == output.dtype();
+    let is_verbatim = *node.op() == Op::Copy && first.dtype() == output.dtype() && first.dtype() != DType::F8_E4M3;
     for layout in node.inputs().iter().map(|input| &input.layout).chain([output]) {
         let dtype = layout.dtype();
         require(is_verbatim || dtype.is_integer() || can_decode(dtype), format_args!("it has no kernels for {dtype}"))?;

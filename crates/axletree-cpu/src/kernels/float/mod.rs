@@ -1,14 +1,14 @@
-//! Products summed in `f32`: repacked float weights, and matrices of any type that are not repacked.
+//! Products of float matrices, summed in `f32`.
 #![allow(clippy::needless_range_loop, reason = "indexed loops over fixed arrays keep vectors in registers")]
+
+mod panels;
+mod rows;
 
 use axletree_core::DType;
 
 use super::convert::{self, Element};
-use super::matmul::{
-    BLOCK_ROWS, Call, Form, MatMulKernels, Matrix, PANELS, UNPACKED_BYTES, Way, even_chunk, in_sweeps, prefetch_bytes,
-};
-use crate::isa::{DotsBf16, Floats, Isa};
-use crate::pack::Field;
+use super::matmul::{BLOCK_ROWS, Call, Form, MatMulKernels, Matrix, Prepare, UNPACKED_BYTES, Way, even_chunk};
+use crate::isa::{DotsBf16, Floats, Ints, Isa};
 
 /// What a vector lane holds of a row of weights or activations, and how two such lanes are multiplied.
 pub(super) trait Lane<S: Isa> {
@@ -16,7 +16,11 @@ pub(super) trait Lane<S: Isa> {
     const VALUES: usize;
     /// Bytes of stored weights.
     const BYTES: usize;
+    /// What it is once it has been loaded.
+    type Unpacked: Lane<S>;
     unsafe fn load(weights: *const u8) -> S::F;
+    /// One of the stored weights in each lane's four bytes.
+    unsafe fn from_word(word: S::I, index: usize) -> S::F;
     unsafe fn store(activations: &[f32], to: *mut f32);
     unsafe fn mul_add(weights: S::F, x: S::F, totals: S::F) -> S::F;
 }
@@ -24,6 +28,12 @@ pub(super) trait Lane<S: Isa> {
 impl<S: Isa, E: Element> Lane<S> for E {
     const VALUES: usize = 1;
     const BYTES: usize = E::BYTES;
+    type Unpacked = f32;
+
+    #[inline(always)]
+    unsafe fn from_word(word: S::I, index: usize) -> S::F {
+        E::from_word::<S>(word, index)
+    }
 
     #[inline(always)]
     unsafe fn load(weights: *const u8) -> S::F {
@@ -47,6 +57,12 @@ pub(super) struct Bf16Pair;
 impl<S: DotsBf16> Lane<S> for Bf16Pair {
     const VALUES: usize = 2;
     const BYTES: usize = 4;
+    type Unpacked = Bf16Pair;
+
+    #[inline(always)]
+    unsafe fn from_word(word: S::I, _: usize) -> S::F {
+        word.as_floats()
+    }
 
     #[inline(always)]
     unsafe fn load(weights: *const u8) -> S::F {
@@ -127,25 +143,37 @@ fn token_stride<S: Isa, L: Lane<S>>(columns: usize) -> usize {
     L::FORM.row_bytes(columns) / 4
 }
 
-/// Runs the tiles over chunks of a row's lanes, which `unpack(row, first lane, count, panel)` lays out.
+/// A part of a matrix to lay out for the tiles, as `to[lane of the row][vector of rows]`.
+#[derive(Clone, Copy)]
+struct Chunk {
+    row: usize,
+    /// The first of a row's lanes, and their count.
+    first: usize,
+    depth: usize,
+    /// Vectors of rows.
+    width: usize,
+    to: *mut f32,
+    spare: *mut u8,
+}
+
+type Unpack = unsafe fn(&Matrix, Chunk);
+
+/// Runs the tiles over each chunk of a block of rows.
 #[inline(always)]
-unsafe fn batch<S: Isa, L: Lane<S>, const WIDTH: usize>(
-    call: &Call,
-    first_row: usize,
-    unit: usize,
-    unpack: impl Fn(usize, usize, usize, *mut f32),
-) {
+unsafe fn batch<S: Isa, L: Lane<S>, const WIDTH: usize>(call: &Call, first_row: usize, unpack: Unpack) {
+    /// A chunk's rows are whole 16-byte pieces in every type.
+    const UNIT: usize = 16;
     let Call { matrix, activations, tokens, results, scratch } = *call;
     let (len, row_stride) = (matrix.columns / L::VALUES, token_stride::<S, L>(matrix.columns));
     results.write_bytes(0, tokens * BLOCK_ROWS);
-    let chunk = even_chunk(len / unit, (UNPACKED_BYTES / (4 * WIDTH * S::LANES * unit)).max(1)) * unit;
+    let chunk = even_chunk(len.div_ceil(UNIT), UNPACKED_BYTES / (4 * WIDTH * S::LANES * UNIT)) * UNIT;
     for first in (0..len).step_by(chunk) {
-        let depth = chunk.min(len - first);
+        let (depth, to, spare) = (chunk.min(len - first), scratch.cast(), scratch.add(UNPACKED_BYTES));
         let x = Scalars { data: activations.cast::<f32>().add(first), row_stride, depth_stride: 1 };
         for row in (0..BLOCK_ROWS.min(matrix.rows - first_row)).step_by(WIDTH * S::LANES) {
-            unpack(first_row + row, first, depth, scratch.cast());
+            unpack(&matrix, Chunk { row: first_row + row, first, depth, width: WIDTH, to, spare });
             tiles::<S, L, WIDTH>(
-                scratch.cast(),
+                to,
                 depth,
                 x,
                 tokens,
@@ -161,158 +189,61 @@ unsafe fn batch<S: Isa, L: Lane<S>, const WIDTH: usize>(
     }
 }
 
-#[inline(always)]
-unsafe fn batch_of_panels<S: Isa, L: Lane<S>, const WIDTH: usize>(call: &Call, first_row: usize) {
-    let Matrix { data, strides: [_, row_bytes], .. } = call.matrix;
-    batch::<S, L, WIDTH>(
-        call,
-        first_row,
-        1,
-        #[inline(always)]
-        |row, first, depth, unpacked| {
-            // The weights that are unpacked next: the rows below these, or else the same rows' next chunk.
-            let ahead =
-                if WIDTH * S::LANES < BLOCK_ROWS { WIDTH * S::LANES * row_bytes } else { depth * S::LANES * L::BYTES };
-            for index in 0..depth {
-                for vector in 0..WIDTH {
-                    let at = data.add((row + vector * S::LANES) * row_bytes + (first + index) * S::LANES * L::BYTES);
-                    S::prefetch(at.wrapping_add(ahead));
-                    L::load(at).store(unpacked.add((WIDTH * index + vector) * S::LANES));
-                }
-            }
-        },
-    );
+/// One copy serves all the types that unpack to `L`.
+const fn batch_kernel<S: Isa, L: Lane<S>>() -> unsafe fn(&Call, usize, Unpack) {
+    // Repacked rows are padded only to pairs of panels.
+    kernel!(S, |call, row, unpack| if S::HAS_MANY_REGISTERS && call.matrix.rows - row > 3 * S::LANES {
+        batch::<S, L, 4>(call, row, unpack)
+    } else {
+        batch::<S, L, 2>(call, row, unpack)
+    })
 }
 
-#[inline(always)]
-unsafe fn direct_panels<S: Isa, L: Lane<S>>(call: &Call, panels: [*const u8; PANELS], results: *mut f32) {
-    /// Few enough columns that later tokens find them in the cache, and loads stay in flight meanwhile.
-    const CHUNK: usize = 16;
-    let Call { matrix, activations, tokens, .. } = *call;
-    let (len, step) = (matrix.columns / L::VALUES, S::LANES * L::BYTES);
-    for first in (0..len).step_by(CHUNK) {
-        for stream in 0..S::STREAMS {
-            let ahead = panels[stream].wrapping_add(first * step + prefetch_bytes::<S>());
-            (0..CHUNK * step).step_by(64).for_each(|line| S::prefetch(ahead.wrapping_add(line)));
-        }
-        for token in 0..tokens {
-            let x = activations.cast::<f32>().add(token * token_stride::<S, L>(matrix.columns));
-            let mut totals = [S::F::splat(0.0); PANELS];
-            for index in first..len.min(first + CHUNK) {
-                let value = S::F::splat(x.add(index).read());
-                for stream in 0..S::STREAMS {
-                    totals[stream] = L::mul_add(L::load(panels[stream].add(index * step)), value, totals[stream]);
-                }
-            }
-            for stream in 0..S::STREAMS {
-                let results = results.add(token * BLOCK_ROWS + stream * S::LANES);
-                (S::F::load(results) + totals[stream]).store(results);
-            }
-        }
-    }
+const fn prepare<S: Isa, L: Lane<S>>() -> Prepare {
+    kernel!(S, |_form, values, tile, slot, _width| {
+        let row = tile.cast::<f32>().add(slot * token_stride::<S, L>(values.len()));
+        L::store(values, row);
+        S::F::splat(0.0).store(row.add(values.len() / L::VALUES));
+    })
 }
 
-const fn product<S: Isa, L: Lane<S>>(
-    fields: Option<&'static [Field]>,
-    direct_tokens: usize,
-    direct: unsafe fn(&Call, [usize; PANELS]),
-    batch: unsafe fn(&Call, usize),
-) -> MatMulKernels {
-    let prepare: unsafe fn(&[f32], *mut u8, usize, usize) = kernel!(S, |values, tile, slot, _width| {
-        L::store(values, tile.cast::<f32>().add(slot * token_stride::<S, L>(values.len())))
-    });
+/// The kernels for a matrix as it lies.
+pub(super) const fn plain_product<S: Isa, L: Lane<S>>() -> MatMulKernels {
     MatMulKernels {
-        fields,
-        direct: Way { form: L::FORM, prepare, multiply: direct },
-        batch: Way { form: L::FORM, prepare, multiply: batch },
+        fields: None,
+        prepare: prepare::<S, L::Unpacked>(),
+        direct: Way { form: L::FORM, multiply: kernel!(S, |call, first_rows| rows::direct::<S, L>(call, first_rows)) },
+        batch: Way {
+            form: L::FORM,
+            multiply: |call, row| {
+                let unpack: Unpack = kernel!(S, |matrix, chunk| rows::unpack::<S, L>(matrix, chunk));
+                // SAFETY: the entry's type is an unsafe function, whose caller makes the module's promises.
+                unsafe { (const { batch_kernel::<S, L::Unpacked>() })(call, row, unpack) }
+            },
+        },
         tile_tokens: 6,
-        direct_tokens,
+        direct_tokens: 6,
     }
 }
 
-pub(super) const fn repacked_product<S: Isa, L: Lane<S>>() -> MatMulKernels {
-    product::<S, L>(
-        Some(const { &[(L::BYTES, 1)] }),
-        5,
-        kernel!(S, |call, rows| {
-            call.results.write_bytes(0, call.tokens * BLOCK_ROWS);
-            in_sweeps::<S>(
-                call,
-                rows,
-                #[inline(always)]
-                |panels, to| direct_panels::<S, L>(call, panels, to),
-            )
-        }),
-        // The rows are padded only to pairs of panels.
-        kernel!(S, |call, row| if S::HAS_MANY_REGISTERS && call.matrix.rows - row >= BLOCK_ROWS {
-            batch_of_panels::<S, L, 4>(call, row)
-        } else {
-            batch_of_panels::<S, L, 2>(call, row)
-        }),
-    )
-}
-
-/// Columns of an unrepacked row that are decoded at once: whole blocks of any type.
-const DECODED: usize = 1024;
-
-#[inline(always)]
-unsafe fn decode_part<S: Isa>(matrix: &Matrix, row: usize, first: usize, values: &mut [f32]) {
-    let start = matrix.data.add(row * matrix.strides[1] + first / matrix.dtype.block_len() * matrix.strides[0]);
-    convert::decode::<S>(matrix.dtype, start, matrix.strides[0], values);
-}
-
-#[inline(always)]
-unsafe fn direct_rows<S: Isa>(call: &Call, first_rows: [usize; PANELS]) {
-    let Call { matrix, activations, tokens, results, scratch } = *call;
-    results.write_bytes(0, tokens * BLOCK_ROWS);
-    for (panel, first_row) in first_rows.into_iter().enumerate() {
-        for lane in 0..S::LANES.min(matrix.rows - first_row) {
-            for first in (0..matrix.columns).step_by(DECODED) {
-                let len = DECODED.min(matrix.columns - first);
-                let in_place = matrix.dtype == DType::F32 && matrix.strides[0] == 4;
-                let weights = if in_place {
-                    matrix.data.add((first_row + lane) * matrix.strides[1]).cast::<f32>().add(first)
-                } else {
-                    decode_part::<S>(
-                        &matrix,
-                        first_row + lane,
-                        first,
-                        std::slice::from_raw_parts_mut(scratch.cast(), len),
-                    );
-                    scratch.cast()
-                };
-                for token in 0..tokens {
-                    let x = activations.cast::<f32>().add(token * token_stride::<S, f32>(matrix.columns) + first);
-                    *results.add(token * BLOCK_ROWS + panel * S::LANES + lane) +=
-                        super::rows::dot::<S>(weights, x, len);
-                }
-            }
-        }
-    }
-}
-
-#[inline(always)]
-unsafe fn transpose_rows<S: Isa>(matrix: &Matrix, row: usize, first: usize, depth: usize, unpacked: *mut f32) {
-    let values = &mut [0.0; UNPACKED_BYTES / 32][..depth];
-    for lane in 0..2 * S::LANES {
-        decode_part::<S>(matrix, (row + lane).min(matrix.rows - 1), first, values);
-        for (index, &value) in values.iter().enumerate() {
-            unpacked.add(2 * index * S::LANES + lane).write(value);
-        }
-    }
-}
-
-pub(super) const fn plain_product<S: Isa>() -> MatMulKernels {
-    product::<S, f32>(
-        None,
-        8,
-        kernel!(S, |call, rows| direct_rows::<S>(call, rows)),
-        kernel!(S, |call, row| batch::<S, f32, 2>(
-            call,
-            row,
-            call.matrix.dtype.block_len(),
-            #[inline(always)]
-            |row, first, depth, panel| transpose_rows::<S>(&call.matrix, row, first, depth, panel)
-        )),
-    )
+/// The kernels for a matrix as it lies, and for a repacked one.
+pub(super) const fn products<S: Isa, L: Lane<S>>() -> [MatMulKernels; 2] {
+    let plain = plain_product::<S, L>();
+    let repacked = MatMulKernels {
+        fields: Some(const { &[(L::BYTES, 1)] }),
+        direct: Way {
+            form: L::FORM,
+            multiply: kernel!(S, |call, first_rows| panels::direct::<S, L>(call, first_rows)),
+        },
+        batch: Way {
+            form: L::FORM,
+            multiply: |call, row| {
+                let unpack: Unpack = kernel!(S, |matrix, chunk| panels::unpack::<S, L>(matrix, chunk));
+                // SAFETY: as for a matrix as it lies.
+                unsafe { (const { batch_kernel::<S, L::Unpacked>() })(call, row, unpack) }
+            },
+        },
+        ..plain
+    };
+    [plain, repacked]
 }

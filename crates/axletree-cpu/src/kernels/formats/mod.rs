@@ -1,12 +1,71 @@
 //! One small unpacker for each block format, over a [panel](crate::pack) of rows.
 
+/// Declares formats. The first names are those that their expressions give to the arguments of [`Format`]'s methods.
+macro_rules! formats {
+    ($block:ident, $span:ident, $shared:ident, $group:ident, $step:ident, $unit:ident, $min_unit:ident; $($name:ident {
+        fields: $fields:expr, $(const $constant:ident: $type:ty = $value:expr,)*
+        units: $units:expr, $(shared: $share:expr,)? codes: $codes:expr, scale: $scale:expr, $(minimum: $minimum:expr,)?
+    })*) => {$(
+        #[allow(non_camel_case_types, clippy::upper_case_acronyms)]
+        pub(in crate::kernels) struct $name;
+
+        #[allow(unused_variables)]
+        impl super::Format for $name {
+            const DTYPE: axletree_core::DType = axletree_core::DType::$name;
+            const FIELDS: &[crate::pack::Field] = &$fields;
+            $(const $constant: $type = $value;)*
+
+            #[inline(always)]
+            unsafe fn units<S: Isa>($block: Block<S>) -> [S::F; 2] {
+                $units
+            }
+
+            $(
+                #[inline(always)]
+                unsafe fn shared<S: Isa>($block: Block<S>, $span: usize) -> super::Shared<S> {
+                    $share
+                }
+            )?
+
+            #[inline(always)]
+            unsafe fn codes<S: Isa>($block: Block<S>, $shared: &super::Shared<S>, $group: usize, $step: usize) -> S::I {
+                $codes
+            }
+
+            #[inline(always)]
+            unsafe fn scale<S: Isa>($block: Block<S>, [$unit, _]: [S::F; 2], $group: usize) -> S::F {
+                $scale
+            }
+
+            $(
+                const HAS_MINIMUM: bool = true;
+
+                #[inline(always)]
+                unsafe fn minimum<S: Isa>($block: Block<S>, [$unit, $min_unit]: [S::F; 2], $group: usize) -> S::F {
+                    $minimum
+                }
+            )?
+        }
+    )*};
+}
+
+mod codebook;
+mod k_quants;
+mod simple;
+
 use std::marker::PhantomData;
 
 use axletree_core::DType;
-use axletree_quant::{FP4_LEVELS, IQ4_LEVELS};
 
+pub(super) use self::{codebook::*, k_quants::*, simple::*};
 use crate::isa::{Floats, Ints, Isa};
 use crate::pack::Field;
+
+/// Values in a span: one group of 32, or two of 16.
+pub(super) const SPAN: usize = 32;
+
+/// What a format works out once for all the steps of a span.
+pub(super) type Shared<S> = [[<S as Isa>::I; 2]; 3];
 
 /// A block format, seen as groups of values that equal `scale * (code - OFFSET) + minimum`.
 ///
@@ -17,17 +76,30 @@ pub(super) trait Format: 'static {
     /// Vectors of four codes in a group.
     const STEPS: usize = 8;
     const OFFSET: i32 = 0;
-    /// Whether codes are instead full signed bytes.
+    /// Whether codes are instead full signed bytes, after [`Isa::bias_bytes`].
     const FULL_BYTES: bool = false;
     const HAS_MINIMUM: bool = false;
-    const GROUPS: usize = Self::DTYPE.block_len() / (4 * Self::STEPS);
+    /// Whether each four steps hold 16 values column by column: step `s` has values `s`, `4 + s`, `8 + s` and `12 + s`.
+    const TRANSPOSED: bool = false;
+    /// Whether constant offsets and shifts repay the code for unrolling a block.
+    const UNROLLS: bool = true;
+    const SPANS: usize = Self::DTYPE.block_len() / SPAN;
+    const SPAN_GROUPS: usize = SPAN / (4 * Self::STEPS);
 
-    unsafe fn codes<S: Isa>(block: Block<S>, group: usize, step: usize) -> S::I;
-
-    unsafe fn scale<S: Isa>(block: Block<S>, group: usize) -> S::F;
+    /// The block's factors for scales and for minimums.
+    unsafe fn units<S: Isa>(block: Block<S>) -> [S::F; 2];
 
     #[inline(always)]
-    unsafe fn minimum<S: Isa>(_block: Block<S>, _group: usize) -> S::F {
+    unsafe fn shared<S: Isa>(_block: Block<S>, _span: usize) -> Shared<S> {
+        [[S::I::splat(0); 2]; 3]
+    }
+
+    unsafe fn codes<S: Isa>(block: Block<S>, shared: &Shared<S>, group: usize, step: usize) -> S::I;
+
+    unsafe fn scale<S: Isa>(block: Block<S>, units: [S::F; 2], group: usize) -> S::F;
+
+    #[inline(always)]
+    unsafe fn minimum<S: Isa>(_block: Block<S>, _units: [S::F; 2], _group: usize) -> S::F {
         S::F::splat(0.0)
     }
 }
@@ -67,15 +139,19 @@ impl<S: Isa> Block<S> {
     /// `width` bits, from bit `from` of each of four bytes, moved to bit `to`.
     #[inline(always)]
     unsafe fn plane(self, at: usize, width: usize, from: usize, to: usize) -> S::I {
-        let word = self.word(at);
-        let moved = if from >= to { word.shr(from - to) } else { word.shl(to - from) };
-        moved & S::I::splat(0x0101_0101 * (((1 << width) - 1) << to))
+        plane(self.word(at), width, from, to)
     }
 
-    /// `width` bits, from bit `from` of the single byte `at`, in a field of words that starts at a multiple of 4.
+    /// The `index`th field of `width` bits in the words from `at` on, in the low bits and with later fields above it.
+    #[inline(always)]
+    unsafe fn fields_from(self, at: usize, width: usize, index: usize) -> S::I {
+        self.word(at + width * index / 32 * 4).shr(width * index % 32)
+    }
+
+    /// `width` bits, from bit `from` of the words from `at` on.
     #[inline(always)]
     unsafe fn bits(self, at: usize, width: usize, from: usize) -> S::I {
-        self.word(at / 4 * 4).shr(at % 4 * 8 + from) & S::I::splat((1 << width) - 1)
+        self.fields_from(at, 1, from) & S::I::splat((1 << width) - 1)
     }
 
     /// The usual 16 bytes of 32 codes: low nibbles first.
@@ -83,160 +159,30 @@ impl<S: Isa> Block<S> {
     unsafe fn nibbles(self, at: usize, step: usize) -> S::I {
         self.plane(at + step % 4 * 4, 4, step / 4 * 4, 0)
     }
-
-    /// K-quants' plane of 2-bit codes, for a group of 16.
-    #[inline(always)]
-    unsafe fn two_bits(self, at: usize, group: usize, step: usize, to: usize) -> S::I {
-        self.plane(at + group / 8 * 32 + group % 2 * 16 + step * 4, 2, group / 2 % 4 * 2, to)
-    }
-
-    /// Q4_K's and Q5_K's scale (`which` 0) or minimum (1): a unit times six bits.
-    #[inline(always)]
-    unsafe fn six_bit_scale(self, group: usize, which: usize) -> S::F {
-        let code = match group {
-            0..4 => self.bits(4 + 4 * which + group, 6, 0),
-            _ => self.bits(8 + group, 4, 4 * which) | self.bits(4 * which + group, 2, 6).shl(4),
-        };
-        self.half(2 * which) * code.to_floats()
-    }
 }
 
-/// Declares a format. `$b`, `$g` and `$s` name the block, group and step in its expressions.
-macro_rules! formats {
-    ($b:ident, $g:ident, $s:ident; $($name:ident {
-        fields: $fields:expr, $(const $constant:ident: $type:ty = $value:expr,)*
-        codes: $codes:expr, scale: $scale:expr, $(minimum: $minimum:expr,)?
-    })*) => {$(
-        #[allow(non_camel_case_types, clippy::upper_case_acronyms)]
-        pub(super) struct $name;
-
-        #[allow(unused_variables)]
-        impl Format for $name {
-            const DTYPE: DType = DType::$name;
-            const FIELDS: &[Field] = &$fields;
-            $(const $constant: $type = $value;)*
-
-            #[inline(always)]
-            unsafe fn codes<S: Isa>($b: Block<S>, $g: usize, $s: usize) -> S::I {
-                $codes
-            }
-
-            #[inline(always)]
-            unsafe fn scale<S: Isa>($b: Block<S>, $g: usize) -> S::F {
-                $scale
-            }
-
-            $(
-                const HAS_MINIMUM: bool = true;
-
-                #[inline(always)]
-                unsafe fn minimum<S: Isa>($b: Block<S>, $g: usize) -> S::F {
-                    $minimum
-                }
-            )?
-        }
-    )*};
+/// `width` bits, from bit `from` of each byte, moved to bit `to`.
+#[inline(always)]
+unsafe fn plane<I: Ints>(bytes: I, width: usize, from: usize, to: usize) -> I {
+    let moved = if from >= to { bytes.shr(from - to) } else { bytes.shl(to - from) };
+    moved & I::splat(0x0101_0101 * (((1 << width) - 1) << to))
 }
 
-const FP4_CODES: [i8; 16] = {
-    let (mut codes, mut index) = (FP4_LEVELS, 0);
-    while index < 16 {
-        codes[index] += MXFP4::OFFSET as i8;
-        index += 1;
-    }
-    codes
-};
+/// Replaces each 4-bit code by its level, as a full byte.
+#[inline(always)]
+unsafe fn full_bytes<S: Isa>(codes: S::I, levels: &[i8; 16]) -> S::I {
+    S::bias_bytes(S::I::table(levels)).shuffle(codes)
+}
 
-formats! {
-    block, group, step;
+/// Exchanges the second and third bytes of each lane, so that its even bytes are the first two.
+#[inline(always)]
+unsafe fn swap_middle<I: Ints>(bytes: I) -> I {
+    bytes.shuffle(I::table(&[0, 2, 1, 3, 4, 6, 5, 7, 8, 10, 9, 11, 12, 14, 13, 15]))
+}
 
-    Q8_0 {
-        fields: [(2, 1), (4, 8)],
-        const FULL_BYTES: bool = true,
-        codes: block.word(2 + 4 * step),
-        scale: block.half(0),
-    }
-    Q4_0 {
-        fields: [(2, 1), (4, 4)],
-        const OFFSET: i32 = 8,
-        codes: block.nibbles(2, step),
-        scale: block.half(0),
-    }
-    Q4_1 {
-        fields: [(2, 2), (4, 4)],
-        codes: block.nibbles(4, step),
-        scale: block.half(0),
-        minimum: block.half(2),
-    }
-    Q5_0 {
-        fields: [(2, 1), (4, 1), (4, 4)],
-        const OFFSET: i32 = 16,
-        codes: block.nibbles(6, step) | block.plane(2, 1, step, 4),
-        scale: block.half(0),
-    }
-    Q5_1 {
-        fields: [(2, 2), (4, 1), (4, 4)],
-        const OFFSET: i32 = 16,
-        codes: block.nibbles(8, step) | block.plane(4, 1, step, 4),
-        scale: block.half(0),
-        minimum: block.half(0).mul_add(S::F::splat(16.0), block.half(2)),
-    }
-    IQ4_NL {
-        fields: [(2, 1), (4, 4)],
-        const FULL_BYTES: bool = true,
-        codes: block.nibbles(2, step).lookup(&IQ4_LEVELS),
-        scale: block.half(0),
-    }
-    MXFP4 {
-        fields: [(1, 1), (4, 4)],
-        const OFFSET: i32 = 12,
-        codes: block.nibbles(1, step).lookup(&FP4_CODES),
-        scale: block.signed_byte(0).shl(24).shr(1).as_floats() * S::F::splat(0.5),
-    }
-    Q2_K {
-        fields: [(4, 20), (2, 2)],
-        const STEPS: usize = 4,
-        codes: block.two_bits(16, group, step, 0),
-        scale: block.half(80) * block.bits(group, 4, 0).to_floats(),
-        minimum: S::F::splat(0.0) - block.half(82) * block.bits(group, 4, 4).to_floats(),
-    }
-    Q3_K {
-        fields: [(4, 27), (2, 1)],
-        const STEPS: usize = 4,
-        const OFFSET: i32 = 4,
-        codes: block.two_bits(32, group, step, 0) | block.plane(group % 2 * 16 + 4 * step, 1, group / 2, 2),
-        scale: {
-            let code = block.bits(96 + group % 8, 4, group / 8 * 4) | block.bits(104 + group % 4, 2, group / 4 * 2).shl(4);
-            block.half(108) * (code + S::I::splat(-32)).to_floats()
-        },
-    }
-    Q4_K {
-        fields: [(2, 2), (4, 35)],
-        codes: block.plane(16 + group / 2 * 32 + 4 * step, 4, group % 2 * 4, 0),
-        scale: block.six_bit_scale(group, 0),
-        minimum: S::F::splat(0.0) - block.six_bit_scale(group, 1),
-    }
-    Q5_K {
-        fields: [(2, 2), (4, 43)],
-        const OFFSET: i32 = 16,
-        codes: block.plane(48 + group / 2 * 32 + 4 * step, 4, group % 2 * 4, 0) | block.plane(16 + 4 * step, 1, group, 4),
-        scale: block.six_bit_scale(group, 0),
-        minimum: block.six_bit_scale(group, 0) * S::F::splat(16.0) - block.six_bit_scale(group, 1),
-    }
-    Q6_K {
-        fields: [(4, 48), (1, 16), (2, 1)],
-        const STEPS: usize = 4,
-        const OFFSET: i32 = 32,
-        codes: block.plane(group / 8 * 64 + group % 4 * 16 + 4 * step, 4, group / 4 % 2 * 4, 0) | block.two_bits(128, group, step, 4),
-        scale: block.half(208) * block.signed_byte(192 + group).to_floats(),
-    }
-    IQ4_XS {
-        fields: [(2, 1), (1, 2), (4, 33)],
-        const FULL_BYTES: bool = true,
-        codes: block.nibbles(8 + 16 * group, step).lookup(&IQ4_LEVELS),
-        scale: {
-            let high = block.signed_byte(2 + group / 4).shr(group % 4 * 2) & S::I::splat(3);
-            block.half(0) * ((block.bits(4 + group / 2, 4, group % 2 * 4) | high.shl(4)) + S::I::splat(-32)).to_floats()
-        },
-    }
+/// Takes a bit for each of 32 values, after [`swap_middle`]. For each 16, gives a nibble at the bottom of each byte.
+#[inline(always)]
+unsafe fn nibble_in_each_byte<I: Ints>(bits: I) -> [I; 2] {
+    let (first, second) = (bits & I::splat(0x00ff_00ff), bits.shr(8) & I::splat(0x00ff_00ff));
+    [first | first.shl(4), second | second.shl(4)]
 }
