@@ -20,6 +20,8 @@ struct Attention {
     /// Of the queries, keys, values, mask and result.
     forms: [Form; 5],
     mask: Option<(Mask, DType)>,
+    /// Whether each value is the start of its key.
+    is_latent: bool,
     sinks: bool,
     softcap: f32,
     /// The size of the queries: at 6, a few keys get most of the weight.
@@ -36,6 +38,7 @@ const USUAL: Attention = Attention {
     batches: [1; 3],
     forms: [Permuted, Permuted, Permuted, Dense, Dense],
     mask: Some((Mask::Causal, F16)),
+    is_latent: false,
     sinks: false,
     softcap: 0.0,
     sharpness: 6.0,
@@ -52,6 +55,15 @@ pub(super) fn add(cases: &mut Cases) {
     Attention { tokens: 261, cells: 300, heads: [2, 1, 1], ..USUAL }.add(cases, "F16/long_prompt");
     Attention { tokens: 1, cells: 8200, heads: [2, 1, 1], sinks: true, ..USUAL }
         .add(cases, "F16/long_cache_with_sinks");
+    for dtype in [F16, Q8_0, Q4_0] {
+        let deep = Attention { types: [dtype; 2], tokens: 1, cells: 2100, heads: [8, 2, 8], ..USUAL };
+        Attention { widths: [96; 2], mask: Some((Mask::Scattered, F32)), ..deep }
+            .add(cases, &format!("{dtype}/deep_grouped_heads"));
+        for queries in [11, 20, 40] {
+            Attention { widths: [288, 256], cells: 530, heads: [queries, 1, 1], is_latent: true, ..deep }
+                .add(cases, &format!("{dtype}/latent/{queries}_heads"));
+        }
+    }
     Attention { tokens: 0, ..USUAL }.add(cases, "F16/no_tokens");
     Attention { cells: 0, ..USUAL }.add(cases, "F16/no_cells");
     // Backends often have one kernel for a single token, and another for many.
@@ -106,6 +118,10 @@ impl Attention {
         cases.trial(format!("attention/{name}"), move |t| {
             let mut inputs = vec![t.scaled(forms[0], F32, &[widths[0], tokens, heads[0], batches[0]], self.sharpness)];
             inputs.extend([0, 1].map(|i| t.random(forms[1 + i], types[i], &[widths[i], cells, heads[1], batches[1]])));
+            if self.is_latent {
+                inputs[2] = inputs[1];
+                inputs[2].layout = inputs[1].layout.slice(0, 0..widths[1]).expect("values are no longer than keys");
+            }
             let mask_shape = [cells, tokens.next_multiple_of(4), heads[2], batches[2]];
             inputs.extend(self.mask.map(|(mask, dtype)| mask.build(t, forms[3], dtype, mask_shape, tokens)));
             inputs.extend(self.sinks.then(|| t.values(Dense, F32, &[heads[0]], |head, _| 6.0 - 2.0 * head as f64)));

@@ -118,6 +118,8 @@ impl Isa for Avx512Vnni {
     intrinsics! {
         fn dot_codes(sums: I, codes: I, x: I) -> I = I(_mm512_dpbusd_epi32(sums.0, codes.0, x.0));
         fn bias_bytes(bytes: I) -> I = I(_mm512_xor_si512(bytes.0, _mm512_set1_epi8(-128)));
+        unsafe fn centred_nibbles(lanes: I) -> F =
+            F(_mm512_permutexvar_ps(lanes.0, _mm512_setr_ps(-8., -7., -6., -5., -4., -3., -2., -1., 0., 1., 2., 3., 4., 5., 6., 7.)));
     }
 }
 

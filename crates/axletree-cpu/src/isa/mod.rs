@@ -195,6 +195,12 @@ pub(crate) trait Isa: 'static {
         unreachable!("only for tiers that have it")
     }
 
+    /// The low four bits of each lane, less 8.
+    #[inline(always)]
+    unsafe fn centred_nibbles(lanes: Self::I) -> Self::F {
+        ((lanes & Self::I::splat(15)) + Self::I::splat(-8)).to_floats()
+    }
+
     /// Looks up one point for each byte. Indices and points are both given as their low bytes and their high bytes.
     #[inline(always)]
     unsafe fn look_up(codebook: Codebook, indices: [Self::I; 2]) -> [Self::I; 2] {

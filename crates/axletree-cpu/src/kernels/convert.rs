@@ -3,7 +3,8 @@
 use axletree_core::DType;
 use half::{bf16, f16};
 
-use crate::isa::{Floats, Ints, Isa};
+use super::formats::{Q4_0, Q8_0};
+use crate::isa::{Floats, Ints, Isa, MAX_LANES};
 
 /// A float type that vectors can be loaded from.
 pub(super) trait Element: Copy + Into<f32> + 'static {
@@ -62,6 +63,52 @@ impl From<F8> for f32 {
     }
 }
 
+/// A type of KV cache, seen as pieces of a row that share a scale.
+pub(super) trait Cached {
+    const LEN: usize = 32;
+    const BYTES: usize;
+
+    #[inline(always)]
+    unsafe fn scale<S: Isa>(piece: *const u8) -> S::F {
+        S::F::load_f16([piece.cast::<u16>().read_unaligned(); MAX_LANES].as_ptr().cast())
+    }
+
+    unsafe fn load<S: Isa>(piece: *const u8, scale: S::F, at: usize) -> S::F;
+}
+
+impl<E: Element> Cached for E {
+    const LEN: usize = MAX_LANES;
+    const BYTES: usize = MAX_LANES * E::BYTES;
+
+    #[inline(always)]
+    unsafe fn scale<S: Isa>(_: *const u8) -> S::F {
+        S::F::splat(1.0)
+    }
+
+    #[inline(always)]
+    unsafe fn load<S: Isa>(piece: *const u8, _: S::F, at: usize) -> S::F {
+        E::load::<S>(piece.add(at * E::BYTES))
+    }
+}
+
+impl Cached for Q8_0 {
+    const BYTES: usize = DType::Q8_0.block_bytes();
+
+    #[inline(always)]
+    unsafe fn load<S: Isa>(piece: *const u8, scale: S::F, at: usize) -> S::F {
+        S::I::load_i8(piece.add(2 + at)).to_floats() * scale
+    }
+}
+
+impl Cached for Q4_0 {
+    const BYTES: usize = DType::Q4_0.block_bytes();
+
+    #[inline(always)]
+    unsafe fn load<S: Isa>(piece: *const u8, scale: S::F, at: usize) -> S::F {
+        S::centred_nibbles(S::I::load_i8(piece.add(2 + at % 16)).shr(at / 16 * 4)) * scale
+    }
+}
+
 /// Decodes whole blocks that are `stride` bytes apart.
 #[inline(always)]
 pub(super) unsafe fn decode<S: Isa>(dtype: DType, from: *const u8, stride: usize, values: &mut [f32]) {
@@ -70,19 +117,22 @@ pub(super) unsafe fn decode<S: Isa>(dtype: DType, from: *const u8, stride: usize
         DType::F16 => decode_floats::<S, f16>(from, stride, values),
         DType::BF16 => decode_floats::<S, bf16>(from, stride, values),
         DType::F8_E4M3 => decode_floats::<S, F8>(from, stride, values),
-        DType::Q8_0 => {
-            for (index, values) in values.chunks_exact_mut(32).enumerate() {
-                let block = from.add(index * stride);
-                let scale =
-                    S::F::load_f16([block.cast::<u16>().read_unaligned(); crate::isa::MAX_LANES].as_ptr().cast());
-                for at in (0..32).step_by(S::LANES) {
-                    (S::I::load_i8(block.add(2 + at)).to_floats() * scale).store(values.as_mut_ptr().add(at));
-                }
-            }
-        }
+        DType::Q8_0 => decode_blocks::<S, Q8_0>(from, values),
+        DType::Q4_0 => decode_blocks::<S, Q4_0>(from, values),
         _ => {
             let bytes = std::slice::from_raw_parts(from, values.len() / dtype.block_len() * dtype.block_bytes());
             axletree_quant::decode(dtype, bytes, values).expect("whole blocks of a real type");
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn decode_blocks<S: Isa, C: Cached>(from: *const u8, values: &mut [f32]) {
+    for (index, values) in values.chunks_exact_mut(C::LEN).enumerate() {
+        let block = from.add(index * C::BYTES);
+        let scale = C::scale::<S>(block);
+        for at in (0..C::LEN / S::LANES).map(|vector| vector * S::LANES) {
+            C::load::<S>(block, scale, at).store(values.as_mut_ptr().add(at));
         }
     }
 }

@@ -23,7 +23,7 @@ mod math;
 mod matmul;
 mod rows;
 
-pub(crate) use attention::{BLOCK_KEYS, KeyBlock, Rows, Running};
+pub(crate) use attention::{BLOCK_KEYS, KeyBlock, Rows, Running, reads_in_place};
 use axletree_core::{Binary, DType, Glu, Layout, Unary};
 pub(crate) use matmul::{BLOCK_ROWS, Call, MATMUL_SCRATCH, MatMulKernels, Matrix, PANELS, even_chunk};
 
@@ -72,7 +72,7 @@ pub(crate) struct Kernels {
     pub(crate) rotate: unsafe fn(bool, *const f32, *const f32, *mut f32, usize),
     pub(crate) decode_rows: unsafe fn(&Matrix, *mut f32, usize),
     pub(crate) attend_many: unsafe fn(&KeyBlock, Running, Option<*const f32>),
-    pub(crate) attend_few: unsafe fn(&KeyBlock, &[Running], Option<*const f32>),
+    pub(crate) attend_few: unsafe fn(&KeyBlock, Running, [usize; 2], Option<*const f32>),
 }
 
 impl Kernels {
@@ -100,7 +100,7 @@ impl Kernels {
             rotate: kernel!(S, |halves, x, table, out, dims| rows::rotate::<S>(halves, x, table, out, dims)),
             decode_rows: kernel!(S, |rows, to, padded| attention::decode_rows::<S>(rows, to, padded)),
             attend_many: kernel!(S, |block, state, mask| attention::many_queries::<S>(block, state, mask)),
-            attend_few: kernel!(S, |block, states, mask| attention::few_queries::<S>(block, states, mask)),
+            attend_few: kernel!(S, |block, state, sizes, mask| attention::few_queries::<S>(block, state, sizes, mask)),
         }
         .with_codebooks::<S, S>()
     }

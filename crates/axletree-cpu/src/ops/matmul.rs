@@ -12,6 +12,8 @@ use crate::view::View;
 /// The most tokens in a work item: enough to pay for unpacking weights, few enough to stay in the L2 cache.
 const BLOCK_TOKENS: usize = 132;
 const RESULT_BYTES: usize = BLOCK_TOKENS * BLOCK_ROWS * 4;
+/// A work item of a few tokens reads about this much if it can: little, so that the threads finish together.
+const DIRECT_ITEM_BYTES: usize = 48 << 10;
 
 /// The route of a row that has no expert. It sorts last.
 const UNROUTED: usize = usize::MAX;
@@ -150,6 +152,10 @@ impl MatMuls {
                 extend(batch % big_a / (big_a / a) + batch / big_a / (big_b / b) * a, batch * tokens, tokens);
             }
         }
+        // The experts of a single token all read the same activations.
+        if self.ids.is_some() && self.x.rows() == 1 && groups.iter().all(|group| group.tokens == 1) {
+            return Ok(if groups.is_empty() { 0 } else { tile_width(self.product(), 1) });
+        }
         let mut positions = 0;
         for group in groups {
             group.position = positions;
@@ -190,13 +196,17 @@ fn tile_width(product: &MatMulKernels, tokens: usize) -> usize {
 }
 
 impl Part {
+    /// Panels in a work item of the direct kernel: whole sweeps of its streams.
+    fn direct_panels(&self, kernels: &Kernels) -> usize {
+        let sweep_bytes = kernels.streams * kernels.lanes * self.weights.layout.row_bytes();
+        (DIRECT_ITEM_BYTES / sweep_bytes.max(1)).clamp(1, PANELS / kernels.streams) * kernels.streams
+    }
+
     /// Work items for one block of tokens.
     fn row_items(&self, kernels: &Kernels, tokens: usize) -> usize {
-        self.weights.shape[1].div_ceil(if is_direct(self.product, tokens) {
-            PANELS * kernels.lanes
-        } else {
-            BLOCK_ROWS
-        })
+        let rows =
+            if is_direct(self.product, tokens) { self.direct_panels(kernels) * kernels.lanes } else { BLOCK_ROWS };
+        self.weights.shape[1].div_ceil(rows)
     }
 
     fn block_tokens(&self, tokens: usize) -> usize {
@@ -225,9 +235,11 @@ impl Item<'_> {
         let (rows, row_items) = (weights.shape[1], self.part.row_items(self.kernels, tokens));
         if is_direct(product, tokens) {
             // Each stream runs through its own part of the matrix, and goes on there in the next item.
-            let (streams, sweeps) = (self.kernels.streams, PANELS / self.kernels.streams);
-            let first_rows: [usize; PANELS] =
-                std::array::from_fn(|panel| ((panel % streams * row_items + item) * sweeps + panel / streams) * lanes);
+            let (streams, panels) = (self.kernels.streams, self.part.direct_panels(self.kernels));
+            let first_rows: [usize; PANELS] = std::array::from_fn(|panel| match panel < panels {
+                true => ((panel % streams * row_items + item) * (panels / streams) + panel / streams) * lanes,
+                false => rows,
+            });
             let in_range = first_rows.map(|row| if row < rows { row } else { first_rows[0] });
             self.multiply(self.activations, tokens, |call| (product.direct.multiply)(call, in_range));
             for (panel, first_row) in first_rows.into_iter().enumerate().filter(|&(_, row)| row < rows) {

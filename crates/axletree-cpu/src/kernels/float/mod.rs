@@ -222,7 +222,7 @@ pub(super) const fn plain_product<S: Isa, L: Lane<S>>() -> MatMulKernels {
             },
         },
         tile_tokens: 6,
-        direct_tokens: 6,
+        direct_tokens: 15,
     }
 }
 
@@ -243,6 +243,7 @@ pub(super) const fn products<S: Isa, L: Lane<S>>() -> [MatMulKernels; 2] {
                 unsafe { (const { batch_kernel::<S, L::Unpacked>() })(call, row, unpack) }
             },
         },
+        direct_tokens: 9,
         ..plain
     };
     [plain, repacked]

@@ -6,40 +6,56 @@ use crate::kernels::matmul::{BLOCK_ROWS, Call, Matrix, PANELS, prefetch_bytes};
 
 #[inline(always)]
 pub(super) unsafe fn direct<S: Isa, L: Lane<S>>(call: &Call, first_rows: [usize; PANELS]) {
-    call.results.write_bytes(0, call.tokens * BLOCK_ROWS);
-    for first in (0..PANELS).step_by(S::STREAMS) {
-        let panel =
-            |stream: usize| call.matrix.data.add(first_rows[(first + stream) % PANELS] * call.matrix.strides[1]);
-        sweep::<S, L>(call, std::array::from_fn(panel), call.results.add(first * S::LANES));
+    let Call { matrix, tokens, results, .. } = *call;
+    let len = matrix.columns / L::VALUES;
+    results.write_bytes(0, tokens * BLOCK_ROWS);
+    for first_panel in (0..PANELS).step_by(S::STREAMS) {
+        if first_panel > 0 && first_rows[first_panel] == first_rows[0] {
+            break;
+        }
+        let mut done = 0;
+        while done < len {
+            let mut count = 0;
+            for panel in first_panel..first_panel + S::STREAMS {
+                let weights = matrix.data.add(first_rows[panel] * matrix.strides[1] + done * S::LANES * L::BYTES);
+                count = match len - done {
+                    16.. if S::HAS_MANY_REGISTERS => {
+                        add_columns::<S, L, 16>(call, weights, done, results.add(panel * S::LANES))
+                    }
+                    8.. => add_columns::<S, L, 8>(call, weights, done, results.add(panel * S::LANES)),
+                    _ => add_columns::<S, L, 1>(call, weights, done, results.add(panel * S::LANES)),
+                };
+            }
+            done += count;
+        }
     }
 }
 
+/// Holds some columns of a panel in registers while the tokens pass.
 #[inline(always)]
-unsafe fn sweep<S: Isa, L: Lane<S>>(call: &Call, panels: [*const u8; PANELS], results: *mut f32) {
-    /// Few enough columns that later tokens find them in the cache, and loads stay in flight meanwhile.
-    const CHUNK: usize = 16;
-    let Call { matrix, activations, tokens, .. } = *call;
-    let (len, step) = (matrix.columns / L::VALUES, S::LANES * L::BYTES);
-    for first in (0..len).step_by(CHUNK) {
-        for stream in 0..S::STREAMS {
-            let ahead = panels[stream].wrapping_add(first * step + prefetch_bytes::<S>());
-            (0..CHUNK * step).step_by(64).for_each(|line| S::prefetch(ahead.wrapping_add(line)));
-        }
-        for token in 0..tokens {
-            let x = activations.cast::<f32>().add(token * token_stride::<S, L>(matrix.columns));
-            let mut totals = [S::F::splat(0.0); PANELS];
-            for index in first..len.min(first + CHUNK) {
-                let value = S::F::splat(x.add(index).read());
-                for stream in 0..S::STREAMS {
-                    totals[stream] = L::mul_add(L::load(panels[stream].add(index * step)), value, totals[stream]);
-                }
-            }
-            for stream in 0..S::STREAMS {
-                let results = results.add(token * BLOCK_ROWS + stream * S::LANES);
-                (S::F::load(results) + totals[stream]).store(results);
-            }
-        }
+unsafe fn add_columns<S: Isa, L: Lane<S>, const COUNT: usize>(
+    call: &Call,
+    weights: *const u8,
+    first: usize,
+    results: *mut f32,
+) -> usize {
+    let (step, mut columns) = (S::LANES * L::BYTES, [S::F::splat(0.0); COUNT]);
+    for line in 0..(COUNT * step).div_ceil(64) {
+        S::prefetch(weights.wrapping_add(prefetch_bytes::<S>() + 64 * line));
     }
+    for column in 0..COUNT {
+        columns[column] = L::load(weights.add(column * step));
+    }
+    for token in 0..call.tokens {
+        let x = call.activations.cast::<f32>().add(token * token_stride::<S, L>(call.matrix.columns) + first);
+        let mut sums = [S::F::splat(0.0); 2];
+        for column in 0..COUNT {
+            sums[column % 2] = L::mul_add(columns[column], S::F::splat(x.add(column).read()), sums[column % 2]);
+        }
+        let results = results.add(token * BLOCK_ROWS);
+        (S::F::load(results) + (sums[0] + sums[1])).store(results);
+    }
+    COUNT
 }
 
 #[inline(always)]

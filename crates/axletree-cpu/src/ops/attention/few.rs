@@ -1,102 +1,67 @@
-//! A few queries, as in generation: a work item takes them through a part of the cache, and the parts are merged.
+//! A few queries, as in generation: a work item takes them through a part of the KV cache.
 
 use std::ops::Range;
-use std::slice::{from_raw_parts, from_raw_parts_mut};
 
-use super::{Attention, Plane, Scratch, blocks, padded};
-use crate::isa::MAX_LANES;
+use super::parts::{Parts, partial_len};
+use super::{Attention, BLOCK_QUERIES, Scratch, blocks, padded};
 use crate::kernels::{BLOCK_KEYS, Running};
 use crate::ops::Context;
-
-/// The fewest keys in a part of the cache, and the most parts.
-const PART_KEYS: usize = 256;
-pub(super) const MAX_PARTS: usize = 16;
-
-/// A part's state for one query: its sums, its peak and its total.
-pub(super) fn partial_len(value_len: usize) -> usize {
-    padded(value_len) + MAX_LANES
-}
+use crate::view::View;
 
 impl Attention<'_> {
-    pub(super) unsafe fn run_in_parts(&self, context: &mut Context, queries: usize, planes: usize) {
-        let len = self.inputs[1].shape[1];
-        let part_keys = len.div_ceil(MAX_PARTS).next_multiple_of(BLOCK_KEYS).max(PART_KEYS);
-        let (parts, partial_len, partials) =
-            (len.div_ceil(part_keys).max(1), partial_len(self.output.shape[0]), context.partial_results);
-        let partial = |plane: usize, part: usize| partials.add((plane * parts + part) * queries * partial_len);
-        let merge = |plane: usize| {
-            for query in 0..queries {
-                self.merge(
-                    self.plane(plane),
-                    query,
-                    (0..parts).map(|part| partial(plane, part).add(query * partial_len)),
-                );
-            }
-        };
-        context.threads.each_item(planes * parts, |item, scratch| {
-            let (plane, part) = (item / parts, item % parts);
-            let keys = part * part_keys..len.min((part + 1) * part_keys);
-            self.few_queries(self.plane(plane), queries, keys, partial(plane, part), &self.divide(scratch));
-            if parts == 1 {
-                merge(plane);
+    pub(super) unsafe fn run_few(&self, context: &mut Context, parts: &Parts) {
+        // Where a cache row holds all its heads, an item that takes them all can ask for memory in order.
+        let groups = self.inputs[1].shape[2];
+        let holds_all_heads =
+            |view: &View| view.strides[2] == view.layout.row_bytes() && view.strides[1] == groups * view.strides[2];
+        let takes_all_heads = self.inputs[1..3].iter().all(holds_all_heads)
+            && groups * parts.queries <= BLOCK_QUERIES
+            && parts.planes / groups * parts.count >= 2 * context.threads.count();
+        let together = if takes_all_heads { groups } else { 1 };
+        context.threads.each_item(parts.planes / together * parts.count, |item, scratch| {
+            let (first, part) = (item / parts.count * together, item % parts.count);
+            self.few_queries(parts, first..first + together, part, &self.divide(scratch));
+            for plane in (first..first + together).filter(|_| parts.count == 1) {
+                (0..parts.queries).for_each(|query| self.merge(parts, plane, query));
             }
         });
-        if parts > 1 {
-            context.threads.each_row(planes, queries * parts * partial_len, |plane, _| merge(plane));
-        }
     }
 
-    unsafe fn few_queries(
-        &self,
-        plane: Plane,
-        queries: usize,
-        keys: Range<usize>,
-        partials: *mut f32,
-        scratch: &Scratch,
-    ) {
-        let (key_len, value_len) = (padded(self.lens().0), padded(self.lens().1));
-        scratch.queries.write_bytes(0, queries * key_len);
-        partials.write_bytes(0, queries * partial_len(value_len));
-        let state = |query: usize| {
-            let sums = partials.add(query * partial_len(value_len));
+    unsafe fn few_queries(&self, parts: &Parts, planes: Range<usize>, part: usize, scratch: &Scratch) {
+        let (queries, key_len, value_len) = (parts.queries, padded(self.lens().0), padded(self.lens().1));
+        let state = |plane: usize, query: usize| {
+            let sums = parts.partial(plane, part, query);
             Running {
-                queries: scratch.queries.add(query * key_len),
+                queries: scratch.queries.add(((plane - planes.start) * queries + query) * key_len),
                 peaks: sums.add(value_len),
                 totals: sums.add(value_len + 1),
                 sums,
             }
         };
-        let states = &std::array::from_fn::<_, MAX_LANES, _>(|query| state(query.min(queries - 1)))[..queries];
-        for (query, state) in states.iter().enumerate() {
-            self.load_query(plane, query, state.queries.cast_mut(), 1);
-            state.peaks.write(f32::MIN);
+        for plane in planes.clone() {
+            state(plane, 0).queries.cast_mut().write_bytes(0, queries * key_len);
+            state(plane, 0).sums.write_bytes(0, queries * partial_len(value_len));
+            for query in 0..queries {
+                self.load_query(self.plane(plane), query, state(plane, query).queries.cast_mut(), 1);
+                state(plane, query).peaks.write(f32::MIN);
+            }
         }
-        for keys in blocks(keys, BLOCK_KEYS) {
-            let Some((mask, count)) = self.visible(plane, 0..queries, &keys, scratch, [BLOCK_KEYS, 1]) else {
-                continue;
-            };
-            (self.kernels.attend_few)(
-                &self.load_block(plane, &(keys.start..keys.start + count), scratch, true),
-                states,
-                mask,
-            );
+        for keys in blocks(parts.keys(part), BLOCK_KEYS) {
+            for index in planes.clone() {
+                let plane = self.plane(index);
+                let Some((mask, count)) = self.visible(plane, 0..queries, &keys, scratch, [BLOCK_KEYS, 1]) else {
+                    continue;
+                };
+                let mut block = self.load_block(plane, &(keys.start..keys.start + count), scratch, true);
+                for (rows, view) in [&mut block.keys, &mut block.values].into_iter().zip(&self.inputs[1..3]) {
+                    if planes.len() > 1 && rows.ahead_stride != 0 {
+                        // Each head asks for its share of the next block's bytes, whichever heads those belong to.
+                        rows.ahead = rows.ahead.wrapping_add((BLOCK_KEYS - 1) * plane.group * view.strides[2]);
+                        rows.ahead_stride = view.strides[2];
+                    }
+                }
+                (self.kernels.attend_few)(&block, state(index, 0), [queries, partial_len(value_len)], mask);
+            }
         }
-    }
-
-    /// Folds each part's state for a query into the first's, and stores the result.
-    unsafe fn merge(&self, plane: Plane, query: usize, mut parts: impl Iterator<Item = *mut f32>) {
-        let len = padded(self.lens().1);
-        let Some(first) = parts.next() else { return };
-        let (mut peak, mut total) = (*first.add(len), *first.add(len + 1));
-        for part in parts.filter(|part| *part.add(len + 1) != 0.0) {
-            let higher = peak.max(*part.add(len));
-            let (kept, added) = ((peak - higher).exp(), (*part.add(len) - higher).exp());
-            (peak, total) = (higher, total * kept + *part.add(len + 1) * added);
-            from_raw_parts_mut(first, len)
-                .iter_mut()
-                .zip(from_raw_parts(part, len))
-                .for_each(|(sum, more)| *sum = *sum * kept + more * added);
-        }
-        self.store(plane, query, peak, total, first, 1);
     }
 }

@@ -34,6 +34,14 @@ impl Attention<'_> {
         });
     }
 
+    /// The count of keys, less the blocks at the end that the mask hides from every query.
+    pub(super) unsafe fn keys_in_use(&self) -> usize {
+        let (len, Some(mask)) = (self.inputs[1].shape[1], self.inputs.get(3)) else { return self.inputs[1].shape[1] };
+        let is_seen =
+            |&block: &usize| (0..mask.rows()).any(|row| *self.summary_at(row, block * BLOCK_KEYS) & SEEN != 0);
+        (0..len.div_ceil(BLOCK_KEYS)).rfind(is_seen).map_or(0, |block| len.min((block + 1) * BLOCK_KEYS))
+    }
+
     unsafe fn summary_at(&self, row: usize, key: usize) -> *mut u8 {
         self.mask_summary.add(row * self.inputs[1].shape[1].div_ceil(BLOCK_KEYS) + key / BLOCK_KEYS)
     }

@@ -1,24 +1,29 @@
 //! Fused attention. The queries that share a head of keys are handled together, so the cache is read once for them.
 //!
-//! Many queries are divided into blocks. A few are divided along the cache instead, and merged afterwards. Neither
-//! division depends on the number of threads, so neither do the results.
+//! Many queries are divided into blocks. Where that gives few work items, the cache is divided too, and its parts are
+//! merged afterwards. Neither division depends on the number of threads, so neither do the results.
 
 mod few;
 mod many;
 mod mask;
+mod parts;
 
 use std::ops::Range;
 
 use axletree_core::{DType, Operand};
 
-use self::few::{MAX_PARTS, partial_len};
+use self::parts::{MAX_PARTS, partial_len};
 use super::{Context, ScratchSize};
 use crate::isa::MAX_LANES;
-use crate::kernels::{BLOCK_KEYS, Kernels, KeyBlock, Matrix, Rows};
+use crate::kernels::{BLOCK_KEYS, Kernels, KeyBlock, Matrix, Rows, reads_in_place};
 use crate::view::View;
 
 /// Queries in a work item, which share the cost of decoding keys and values.
 const BLOCK_QUERIES: usize = 128;
+/// The most queries in a plane that count as few. They fit the scratch's mask.
+const MAX_FEW: usize = MAX_LANES * 3 / 2;
+/// From this length of head on, summing across lanes costs less than leaving lanes idle.
+const LONG_HEAD: usize = 256;
 
 fn padded(len: usize) -> usize {
     len.next_multiple_of(MAX_LANES)
@@ -27,11 +32,11 @@ fn padded(len: usize) -> usize {
 pub(super) fn scratch_size(inputs: &[Operand]) -> ScratchSize {
     let ([key_len, tokens, heads, batches], [value_len, keys, groups, _]) =
         (inputs[0].layout.shape(), inputs[2].layout.shape());
-    let (widths, few_queries) =
-        (padded(key_len) + padded(value_len), (tokens * heads).min(groups.saturating_mul(MAX_LANES)));
+    let widths = padded(key_len) + padded(value_len);
+    let divided_queries = (tokens * heads * batches).min((groups * batches).saturating_mul(MAX_FEW).max(BLOCK_QUERIES));
     ScratchSize {
         mask_summary: inputs.get(3).map_or(0, |mask| mask.layout.rows().saturating_mul(keys.div_ceil(BLOCK_KEYS))),
-        partial_results: (few_queries * batches).saturating_mul(4 * MAX_PARTS * partial_len(value_len)),
+        partial_results: divided_queries.saturating_mul(4 * MAX_PARTS * partial_len(value_len)),
         per_thread: 4
             * ((BLOCK_KEYS + BLOCK_QUERIES + 1) * widths + 2 * BLOCK_QUERIES + (2 * MAX_LANES + 1) * BLOCK_KEYS),
         ..ScratchSize::default()
@@ -43,10 +48,20 @@ pub(super) unsafe fn run(context: &mut Context, scale: f32, softcap: f32, inputs
     let (kernels, sharing) = (context.kernels, heads / groups);
     let attention = Attention { kernels, inputs, output, scale, softcap, sharing, mask_summary: context.mask_summary };
     attention.summarize_mask(context);
-    if tokens * sharing > kernels.lanes {
-        attention.run_in_blocks(context, tokens * sharing, groups * batches);
+    let (queries, planes) = (tokens * sharing, groups * batches);
+    let is_few = queries <= if attention.lens().0 < LONG_HEAD { kernels.lanes } else { kernels.lanes * 3 / 2 };
+    let most_parts = if is_few { MAX_PARTS } else { (MAX_PARTS / (planes * queries.div_ceil(BLOCK_QUERIES))).max(1) };
+    let parts = attention.parts(most_parts, planes, queries, context.partial_results);
+    if is_few {
+        attention.run_few(context, &parts);
     } else {
-        attention.run_in_parts(context, tokens * sharing, groups * batches);
+        attention.run_many(context, &parts);
+    }
+    if parts.count > 1 {
+        let values = parts.count * partial_len(output.shape[0]);
+        context
+            .threads
+            .each_row(planes * queries, values, |row, _| attention.merge(&parts, row / queries, row % queries));
     }
 }
 
@@ -130,25 +145,29 @@ impl Attention<'_> {
     /// Decodes a block into the scratch, unless it may and can be read where it lies.
     unsafe fn load_block(&self, plane: Plane, keys: &Range<usize>, scratch: &Scratch, may_stay: bool) -> KeyBlock {
         let batch = plane.batch / (self.inputs[0].shape[3] / self.inputs[1].shape[3]);
-        let can_stay =
-            |view: &View| view.dtype == DType::F16 && view.strides[0] == 2 && view.shape[0] == padded(view.shape[0]);
-        let is_decoded = !(may_stay && self.inputs[1..3].iter().all(can_stay));
         let load = |view: &View, to: *mut f32| {
-            let (data, len) = (view.at([keys.start, plane.group, batch]), padded(view.shape[0]));
-            if !is_decoded {
-                return Rows { data, len, stride_bytes: view.strides[1] };
+            let (data, dtype, len) = (view.at([keys.start, plane.group, batch]), view.dtype, padded(view.shape[0]));
+            let strides @ [value_stride, stride] = [view.strides[0], view.strides[1]];
+            if may_stay && reads_in_place(dtype) && value_stride == dtype.block_bytes() && view.shape[0] == len {
+                let ahead = data.wrapping_add(BLOCK_KEYS.wrapping_mul(stride));
+                return Rows { data, dtype, len, stride_bytes: stride, ahead, ahead_stride: stride };
             }
-            let strides = [view.strides[0], view.strides[1]];
             (self.kernels.decode_rows)(
-                &Matrix { data, dtype: view.dtype, columns: view.shape[0], rows: keys.len(), strides },
+                &Matrix { data, dtype, columns: view.shape[0], rows: keys.len(), strides },
                 to,
                 len,
             );
-            Rows { data: to.cast(), len, stride_bytes: 4 * len }
+            Rows { data: to.cast(), dtype: DType::F32, len, stride_bytes: 4 * len, ahead: to.cast(), ahead_stride: 0 }
         };
-        let (count, keys, values) =
-            (keys.len(), load(&self.inputs[1], scratch.keys), load(&self.inputs[2], scratch.values));
-        KeyBlock { keys, values, is_decoded, count, softcap: self.softcap }
+        let (k, v, count) = (&self.inputs[1], &self.inputs[2], keys.len());
+        let keys = load(k, scratch.keys);
+        // In latent attention each value is the start of its key.
+        let is_latent = (k.data, k.dtype, k.strides) == (v.data, v.dtype, v.strides) && v.shape[0] <= k.shape[0];
+        let values = match is_latent {
+            true => Rows { len: padded(v.shape[0]), ..keys.without_prefetch() },
+            false => load(v, scratch.values),
+        };
+        KeyBlock { keys, values, count, softcap: self.softcap }
     }
 
     unsafe fn store(&self, plane: Plane, query: usize, peak: f32, total: f32, sums: *const f32, stride: usize) {
