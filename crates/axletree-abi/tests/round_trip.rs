@@ -115,6 +115,28 @@ fn a_profile_has_each_op_and_read_only_memory_stays_so() -> Result<()> {
     Ok(())
 }
 
+#[test]
+fn the_traits_refuse_what_the_core_would_have() -> Result<()> {
+    static GPU: LazyLock<Simulator> =
+        LazyLock::new(|| Simulator::new("GPU0", SimulatorOptions::default().max_buffer(1 << 10)));
+    // SAFETY: the plugin is made by `export`.
+    let imported = unsafe { import(plugin!(Simulator::backend("GPU", std::slice::from_ref(&GPU))), ()) }?;
+    let device = imported.devices().remove(0)?;
+    let memory = device.buffer_types().remove(0);
+    let outside = memory.allocate(16)?.init_tensor(&Layout::new(DType::F32, &[4])?.at(4)?);
+    let foreign = device.open()?.compile(&doubling(&axletree_conformance::reference())?).map(drop);
+    // The plugin has a core of its own, whose refusals are worded otherwise.
+    for (result, words) in [
+        (outside, "a buffer of 16 bytes"),
+        (foreign, "it cannot reach"),
+        (memory.allocate(2 << 10).map(drop), "a buffer of 2048"),
+    ] {
+        let message = result.unwrap_err().to_string();
+        assert!(message.starts_with(words), "{message}");
+    }
+    Ok(())
+}
+
 /// Panics wherever it can, and keeps each run's options for ever.
 struct Unruly;
 

@@ -8,7 +8,11 @@
 //! - It declines whatever it does not know, and supports a node at every smaller size if it does at one.
 //! - It honours [`RunOptions::is_cancelled`] between nodes. After a cancelled or failed run the next one is correct,
 //!   or fails with [`ErrorKind::DeviceLost`].
-//! - A method that returns an error leaves nothing of its own work in flight.
+//! - A method that returns an error leaves nothing of its own work in flight. A [`Stream::signal`] that fails is
+//!   called once more, and a second failure must mean that nothing is in flight at all.
+//!
+//! Safe code can also call these traits without the core. So a safe method must stay sound, though it may fail, for
+//! arguments that the core would have refused.
 
 use std::any::Any;
 use std::sync::Arc;
@@ -125,7 +129,7 @@ pub unsafe trait Buffer: Any + Send + Sync {
         Ok(())
     }
 
-    /// Told that the tensors so far are no longer used. Their bytes stay.
+    /// Told that the tensors so far are no longer used, once all work on them has ended. Their bytes stay.
     fn reset(&self) -> Result<()> {
         Ok(())
     }
@@ -161,8 +165,9 @@ pub trait Stream: Any + Send {
     /// Starts a run.
     ///
     /// # Safety
-    /// `compiled` came from this stream's `compile` of `program`. Both stay alive, and nothing conflicting touches
-    /// the program's tensors, until the next fence has been waited for.
+    /// `compiled` came from this stream's `compile` of `program`, which the device can run, and no buffer of it has
+    /// been reset since. Both stay alive, and nothing conflicting touches the program's tensors, until the next fence
+    /// has been waited for.
     unsafe fn run(&mut self, compiled: &mut (dyn Any + Send), program: &Program, options: &RunOptions) -> Result<()>;
 
     /// A fence behind all work so far, or `None` if that has all finished. Called after each run and copy.

@@ -3,6 +3,7 @@
 use std::any::Any;
 use std::fmt;
 use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, LazyLock, Mutex};
 
 use crate::error::ensure;
@@ -113,6 +114,7 @@ impl BufferType {
             size,
             writable,
             claims: Mutex::default(),
+            resets: AtomicU64::new(0),
         })))
     }
 }
@@ -134,6 +136,7 @@ struct Inner {
     size: usize,
     writable: bool,
     claims: Mutex<Vec<Claims>>,
+    resets: AtomicU64,
 }
 
 impl Buffer {
@@ -160,7 +163,7 @@ impl Buffer {
     /// The tensor with this layout.
     pub fn tensor(&self, layout: Layout) -> Result<Tensor> {
         self.check_holds(&layout)?;
-        self.0.implementation.init_tensor(&layout)?;
+        order::on_host([(self, Access::NO_RESET)], || self.0.implementation.init_tensor(&layout))?;
         Ok(Tensor::new(self.clone(), layout))
     }
 
@@ -173,9 +176,23 @@ impl Buffer {
         })
     }
 
-    /// Tells the backend that the tensors so far will not be used again.
+    /// Waits for all work on the buffer, and lets the backend forget the tensors so far. One that is used again is
+    /// announced again, and an executable over the buffer is compiled again.
     pub fn reset(&self) -> Result<()> {
-        order::on_host([(self, Access::Write(0..self.size()))], || self.0.implementation.reset())
+        order::on_host([(self, Access::RESET)], || {
+            self.0.resets.fetch_add(1, Ordering::Relaxed);
+            self.0.implementation.reset()
+        })
+    }
+
+    /// How often it has been reset. The count holds still for whoever has a claim on the buffer.
+    pub(crate) fn resets(&self) -> u64 {
+        self.0.resets.load(Ordering::Relaxed)
+    }
+
+    /// Announces a claimed tensor again, if a reset may have made the backend forget it.
+    pub(crate) fn recall(&self, layout: &Layout) -> Result<()> {
+        if self.resets() == 0 { Ok(()) } else { self.0.implementation.init_tensor(layout) }
     }
 
     pub(crate) fn implementation(&self) -> &dyn backend::Buffer {

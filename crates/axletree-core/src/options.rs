@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
-use crate::order::lock;
+use crate::order::{contain, lock};
 
 /// Stops runs from any thread. Clones share one state.
 ///
@@ -31,7 +31,7 @@ impl Cancel {
     }
 
     /// A token that also counts as fired whenever `callback` returns true. It is called between nodes, and must not
-    /// use the stream or tensors of the run.
+    /// use the stream or tensors of the run. A panic in it counts as true.
     pub fn when(callback: impl Fn() -> bool + Send + Sync + 'static) -> Cancel {
         Cancel { callback: Some(Arc::new(callback)), ..Cancel::default() }
     }
@@ -48,7 +48,9 @@ impl Cancel {
 
     /// Whether it has fired.
     pub fn is_cancelled(&self) -> bool {
-        self.flag.load(Ordering::Relaxed) || self.callback.as_ref().is_some_and(|callback| callback())
+        // Backends ask with work in flight, which unwinding would abandon.
+        self.flag.load(Ordering::Relaxed)
+            || self.callback.as_deref().is_some_and(|callback| contain(callback).unwrap_or(true))
     }
 }
 

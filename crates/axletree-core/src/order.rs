@@ -6,14 +6,25 @@
 use std::any::Any;
 use std::collections::VecDeque;
 use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 
-use crate::{Buffer, Error, Result, backend};
+use crate::{Buffer, Error, ErrorKind, Result, backend};
 
 /// Locks a mutex whose data stays consistent even if a holder panicked.
 pub(crate) fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// The result of a backend's or a user's code, unless it panics.
+pub(crate) fn contain<T>(call: impl FnOnce() -> T) -> Option<T> {
+    // Dropping the payload could panic again.
+    catch_unwind(AssertUnwindSafe(call)).map_err(std::mem::forget).ok()
+}
+
+pub(crate) fn backend_panicked() -> Error {
+    Error::new(ErrorKind::Backend, "the backend panicked; please report this")
 }
 
 pub(crate) fn intersect(a: &Range<usize>, b: &Range<usize>) -> bool {
@@ -52,6 +63,11 @@ pub(crate) enum Access {
 }
 
 impl Access {
+    /// Conflicts with everything, [`Access::NO_RESET`] included.
+    pub(crate) const RESET: Access = Access::Write(0..usize::MAX);
+    /// Lies past the end of any buffer, so only a reset conflicts with it.
+    pub(crate) const NO_RESET: Access = Access::Read(usize::MAX - 1..usize::MAX);
+
     fn reads_and_writes(&self) -> (&[Range<usize>], &[Range<usize>]) {
         match self {
             Access::Read(range) => (std::slice::from_ref(range), &[]),
@@ -170,7 +186,7 @@ impl Timeline {
     /// Forgets finished work without blocking.
     pub(crate) fn collect(&self) {
         if let Ok(_retiring) = self.retiring.try_lock() {
-            self.retire(|_, fence| fence.poll());
+            self.retire(|_, fence| contain(|| fence.poll()).unwrap_or(false));
         }
     }
 
@@ -178,10 +194,14 @@ impl Timeline {
         loop {
             let oldest = lock(&self.state).in_flight.front().map(|(number, fence, _)| (*number, fence.clone()));
             let Some((number, fence)) = oldest.filter(|(number, fence)| should(*number, &**fence)) else { return };
-            let result = fence.wait();
+            let result = contain(|| fence.wait());
             let mut state = lock(&self.state);
-            let retired = state.in_flight.pop_front();
-            if let Err(error) = result {
+            let mut retired = state.in_flight.pop_front();
+            if result.is_none() {
+                // Nothing says that the device has let go of the memory.
+                std::mem::forget(retired.take());
+            }
+            if let Err(error) = result.unwrap_or_else(|| Err(backend_panicked())) {
                 state.failures.push_back((number, error.on_device(&self.device)));
             }
             self.publish(&state);

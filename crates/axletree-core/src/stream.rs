@@ -2,11 +2,10 @@
 
 use std::any::Any;
 use std::fmt;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex};
 
 use crate::error::ensure;
-use crate::order::{Access, KeepAlive, Ticket, Timeline, lock};
+use crate::order::{self, Access, KeepAlive, Ticket, Timeline, backend_panicked, contain, lock};
 use crate::{Buffer, BufferType, Device, Error, ErrorKind, Layout, Program, Result, RunOptions, Tensor, backend};
 
 /// A device's queue of work. Work on different streams overlaps unless it touches the same bytes.
@@ -40,12 +39,38 @@ struct Queue {
     earlier: Vec<Ticket>,
 }
 
+impl Queue {
+    /// The caller keeps resets off the program's buffers.
+    fn prepare(&mut self, program: &Program) -> Result<Prepared> {
+        // An operand need not come from `Buffer::tensor`.
+        for operand in program.nodes().iter().flat_map(|node| node.inputs().iter().chain([node.output()])) {
+            program.buffers()[operand.buffer].implementation().init_tensor(&operand.layout)?;
+        }
+        Ok(Prepared { state: self.implementation.compile(program)?, resets: resets(program) })
+    }
+
+    /// Waits for work that a panic or a failed `signal` left without a fence, and says whether that has ended.
+    fn drain(&mut self) -> bool {
+        contain(|| self.implementation.signal().and_then(|fence| fence.map_or(Ok(()), |fence| fence.wait()))).is_some()
+    }
+}
+
+/// What a backend made of a program. It may point to notes on tensors that a reset frees.
+struct Prepared {
+    state: Box<dyn Any + Send>,
+    resets: u64,
+}
+
+fn resets(program: &Program) -> u64 {
+    program.buffers().iter().map(Buffer::resets).sum()
+}
+
 /// A program that one stream has prepared.
 #[derive(Clone)]
 pub struct Executable(Arc<Compiled>);
 
 struct Compiled {
-    state: Mutex<Box<dyn Any + Send>>,
+    prepared: Mutex<Prepared>,
     program: Program,
     timeline: Arc<Timeline>,
 }
@@ -94,9 +119,11 @@ impl Stream {
                 );
             }
         }
-        let state = self.guarded(|| lock(&self.queue).implementation.compile(program))?;
+        let (queue, buffers) = (&mut *lock(&self.queue), program.buffers().iter());
+        let prepared =
+            order::on_host(buffers.map(|buffer| (buffer, Access::NO_RESET)), || contain(|| queue.prepare(program)));
         Ok(Executable(Arc::new(Compiled {
-            state: Mutex::new(state),
+            prepared: Mutex::new(self.reported(prepared)?),
             program: program.clone(),
             timeline: self.timeline.clone(),
         })))
@@ -104,15 +131,20 @@ impl Stream {
 
     /// Starts a run.
     pub fn run(&self, executable: &Executable, options: &RunOptions) -> Result<Fence> {
-        let Compiled { state, program, timeline } = &*executable.0;
+        let Compiled { prepared, program, timeline } = &*executable.0;
         ensure!(Arc::ptr_eq(timeline, &self.timeline), "an executable runs only on the stream that compiled it");
         if options.is_cancelled() {
             return Err(Error::cancelled());
         }
         let accesses = program.footprints().map(|(buffer, footprint)| (buffer, Access::Program(footprint.clone())));
         self.submit(accesses, [Some(executable.0.clone()), None], |queue| {
+            let prepared = &mut *lock(prepared);
+            if prepared.resets != resets(program) {
+                self.finish();
+                *prepared = queue.prepare(program)?;
+            }
             // SAFETY: this stream compiled it, and `submit` claims its tensors and keeps it alive.
-            unsafe { queue.implementation.run(&mut **lock(state), program, options) }
+            unsafe { queue.implementation.run(&mut *prepared.state, program, options) }
         })
     }
 
@@ -145,6 +177,7 @@ impl Stream {
     ) -> Result<Fence> {
         let keep = [source, destination].map(|tensor| Some(tensor.buffer().keep_alive()));
         self.submit(destination.copy_accesses(source)?, keep, |queue| {
+            source.recall().and(destination.recall())?;
             // SAFETY: `submit` claims both tensors and keeps them alive.
             if unsafe { queue.implementation.copy(source, destination)? } { Ok(()) } else { otherwise(&queue.earlier) }
         })
@@ -178,13 +211,14 @@ impl Stream {
     fn submit<'a>(
         &self,
         accesses: impl IntoIterator<Item = (&'a Buffer, Access)>,
-        keep: KeepAlive,
+        mut keep: KeepAlive,
         start: impl FnOnce(&mut Queue) -> Result<()>,
     ) -> Result<Fence> {
         let queue = &mut *lock(&self.queue);
         self.timeline.collect();
         let operation = self.timeline.begin(accesses, &mut queue.earlier);
-        let fence = self.guarded(|| {
+        let mut has_started = false;
+        let fence = contain(|| {
             for ticket in &queue.earlier {
                 if let Some(fence) = ticket.fence()
                     && !queue.implementation.wait(&fence)?
@@ -193,8 +227,15 @@ impl Stream {
                 }
             }
             start(queue)?;
+            has_started = true;
             queue.implementation.signal()
         });
+        let has_no_fence = fence.as_ref().is_none_or(|fence| has_started && fence.is_err());
+        if has_no_fence && !queue.drain() {
+            // The device may still be using the memory.
+            std::mem::forget(std::mem::take(&mut keep));
+        }
+        let fence = self.reported(fence);
         if fence.is_err() {
             // With no fence of its own, this ticket must not end before the work that it was queued behind.
             queue.earlier.iter().for_each(Ticket::finish);
@@ -204,10 +245,8 @@ impl Stream {
     }
 
     /// Turns a backend's panic into an error, and names the device in any error.
-    fn guarded<T>(&self, call: impl FnOnce() -> Result<T>) -> Result<T> {
-        catch_unwind(AssertUnwindSafe(call))
-            .unwrap_or_else(|_| Err(Error::new(ErrorKind::Backend, "the backend panicked; please report this")))
-            .map_err(|error| error.on_device(self.device.name()))
+    fn reported<T>(&self, result: Option<Result<T>>) -> Result<T> {
+        result.unwrap_or_else(|| Err(backend_panicked())).map_err(|error| error.on_device(self.device.name()))
     }
 }
 

@@ -58,6 +58,7 @@ impl Tensor {
         let claim = Access::Write(self.claim(offset, size_of_val(data))?);
         // SAFETY: the range is checked, writable and claimed.
         order::on_host([(&self.buffer, claim)], || unsafe {
+            self.recall()?;
             self.buffer.implementation().write(&self.layout, offset, bytemuck::cast_slice(data))
         })
     }
@@ -68,6 +69,7 @@ impl Tensor {
         let claim = Access::Read(self.claim(offset, size_of_val(data))?);
         // SAFETY: the range is checked and claimed.
         order::on_host([(&self.buffer, claim)], || unsafe {
+            self.recall()?;
             self.buffer.implementation().read(&self.layout, offset, bytemuck::cast_slice_mut(data))
         })
     }
@@ -92,14 +94,22 @@ impl Tensor {
         let claim = Access::Write(self.claim(offset, len)?);
         // SAFETY: the range is checked, writable and claimed.
         order::on_host([(&self.buffer, claim)], || unsafe {
+            self.recall()?;
             self.buffer.implementation().fill(&self.layout, offset, len, value)
         })
     }
 
     /// Copies a contiguous tensor of the same type and shape from any device.
     pub fn copy_from(&self, source: &Tensor) -> Result<()> {
-        // SAFETY: the copy is checked and claimed.
-        order::on_host(self.copy_accesses(source)?, || unsafe { self.copy_claimed(source) })
+        order::on_host(self.copy_accesses(source)?, || {
+            source.recall().and(self.recall())?;
+            // SAFETY: the copy is checked and claimed.
+            unsafe { self.copy_claimed(source) }
+        })
+    }
+
+    pub(crate) fn recall(&self) -> Result<()> {
+        self.buffer.recall(&self.layout)
     }
 
     /// Checks a copy from `source`, and says what it touches.

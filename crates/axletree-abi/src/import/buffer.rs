@@ -6,13 +6,14 @@ use std::sync::Arc;
 
 use axletree_core::{BufferTypeInfo, Error, ErrorKind, HostMemory, Layout, Result, Tensor, backend};
 
-use super::{Module, Object, required};
+use super::{Module, Object, invalid, required};
 use crate::message::{attempt, call, string};
 use crate::raw::{AxletreeBufferTable, AxletreeBufferType, AxletreeLayout, AxletreeTensor};
 use crate::sized;
 
 const MAX_ALIGNMENT: usize = 1 << 30;
 
+#[derive(Clone)]
 pub(super) struct BufferType {
     module: Arc<Module>,
     address: *const AxletreeBufferType,
@@ -50,6 +51,11 @@ impl BufferType {
         Arc::ptr_eq(&self.module, module).then_some(self.address)
     }
 
+    /// Whether this is the kind of memory that the plugin made `buffer` in.
+    pub(super) fn made(&self, buffer: &axletree_core::Buffer) -> bool {
+        buffer.downcast::<Buffer>().is_some_and(|own| own.kind.address_in(&self.module) == Some(self.address))
+    }
+
     fn adopt(&self, pointer: *mut c_void, len: usize, lent: Option<HostMemory>) -> Result<Box<dyn backend::Buffer>> {
         if pointer.is_null() {
             return Err(Error::new(ErrorKind::Backend, "the plugin reported success, but gave no buffer"));
@@ -61,7 +67,8 @@ impl BufferType {
         // SAFETY: the bytes live until the object beside them is released.
         let own = start.filter(|_| !is_lent).map(|start| unsafe { HostMemory::from_raw(start, len, ()) });
         let (memory, _lent) = if is_lent { (lent, None) } else { (own, lent) };
-        Ok(Box::new(Buffer { basic: Basic(Object::new(&self.module, pointer, table.release)), memory, _lent }))
+        let basic = Basic(Object::new(&self.module, pointer, table.release));
+        Ok(Box::new(Buffer { basic, kind: self.clone(), len, memory, _lent }))
     }
 }
 
@@ -72,6 +79,10 @@ unsafe impl backend::BufferType for BufferType {
     }
 
     fn allocate(&self, size: usize) -> Result<Box<dyn backend::Buffer>> {
+        if size > self.info.max_size {
+            let message = format_args!("a buffer of {size} bytes exceeds the largest, {}", self.info.max_size);
+            return Err(Error::new(ErrorKind::OutOfMemory, message));
+        }
         let (allocate, mut buffer) = (required(self.table.allocate, "allocate")?, null_mut());
         // SAFETY: the context is the type's own.
         call(|error| unsafe { allocate(self.table.context, size, &mut buffer, error) })?;
@@ -79,7 +90,7 @@ unsafe impl backend::BufferType for BufferType {
     }
 
     fn padded_size(&self, weights: &Layout) -> usize {
-        let Some(padded_size) = self.table.padded_size else { return weights.size() };
+        let Some(padded_size) = self.table.padded_size.filter(|_| weights.is_weights()) else { return weights.size() };
         // SAFETY: the layout lives for the call.
         unsafe { padded_size(self.table.context, &AxletreeLayout::new(weights)) }
     }
@@ -89,6 +100,9 @@ unsafe impl backend::BufferType for BufferType {
             || Error::new(ErrorKind::Unsupported, "it cannot wrap host memory; allocate and write instead");
         let (wrap, mut buffer) = (self.table.wrap.ok_or_else(unsupported)?, null_mut());
         let (start, len, read_only) = (memory.as_ptr(), memory.size(), !memory.is_writable());
+        if len > 0 && !start.addr().is_multiple_of(8) {
+            return Err(invalid("the memory must be aligned to 8"));
+        }
         // SAFETY: the buffer keeps the memory until it has been released.
         call(|error| unsafe { wrap(self.table.context, start, len, read_only, &mut buffer, error) })?;
         self.adopt(buffer, len, Some(memory))
@@ -116,6 +130,8 @@ unsafe impl backend::Buffer for Basic {
 struct Buffer {
     /// First, so that it is released before the memory that it wraps.
     basic: Basic,
+    kind: BufferType,
+    len: usize,
     memory: Option<HostMemory>,
     _lent: Option<HostMemory>,
 }
@@ -159,13 +175,22 @@ unsafe impl backend::Buffer for Buffer {
 
     fn init_tensor(&self, tensor: &Layout) -> Result<()> {
         let (&AxletreeBufferTable { init_tensor: Some(init), .. }, buffer) = self.parts() else { return Ok(()) };
-        // SAFETY: the core has checked that the buffer holds the tensor.
+        let size = backend::BufferType::padded_size(&self.kind, tensor).max(tensor.size());
+        if tensor.offset().saturating_add(size) > self.len || tensor.is_weights() && !tensor.offset().is_multiple_of(8)
+        {
+            return Err(invalid(format_args!(
+                "a buffer of {} bytes cannot hold {tensor} at {}",
+                self.len,
+                tensor.offset()
+            )));
+        }
+        // SAFETY: the buffer holds the tensor.
         call(|error| unsafe { init(buffer, &AxletreeLayout::new(tensor), error) })
     }
 
     fn reset(&self) -> Result<()> {
         let (&AxletreeBufferTable { reset: Some(reset), .. }, buffer) = self.parts() else { return Ok(()) };
-        // SAFETY: the buffer is alive.
+        // SAFETY: the buffer is alive. Whoever has work in flight on it has promised that nothing conflicts with that.
         call(|error| unsafe { reset(buffer, error) })
     }
 

@@ -3,16 +3,17 @@
 use std::ptr::{null, null_mut};
 use std::sync::Arc;
 
-use axletree_core::{DeviceInfo, DeviceKind, Node, Result, Support, backend};
+use axletree_core::{DeviceInfo, DeviceKind, Node, Program, Result, Support, backend};
 
 use super::buffer::BufferType;
 use super::stream::Stream;
-use super::{Module, Object, features, lacks, required};
+use super::{Module, Object, features, invalid, lacks, required};
 use crate::message::{attempt, call, string};
 use crate::node::{self, EncodedNode};
 use crate::raw::{AXLETREE_SUPPORT_OFFLOAD, AXLETREE_SUPPORT_YES, AxletreeDevice, AxletreeMessage, AxletreeTensor};
 use crate::{KINDS, sized};
 
+#[derive(Clone)]
 pub(super) struct Device {
     module: Arc<Module>,
     table: AxletreeDevice,
@@ -52,6 +53,24 @@ impl Device {
             Ok(Device { module: module.clone(), table, info, buffer_types, pinned })
         }
     }
+
+    /// What the header promises of a program: supported nodes, in memory that the device can use.
+    pub(super) fn check_can_run(&self, program: &Program) -> Result<()> {
+        for node in program.nodes() {
+            if let Some(reason) = backend::Device::supports(self, node).refusal() {
+                return Err(invalid(format_args!("it cannot run {node}: {reason}")));
+            }
+            for operand in node.inputs().iter().chain([node.output()]) {
+                let buffer = &program.buffers()[operand.buffer];
+                let is_usable = self.buffer_types.iter().any(|memory| memory.made(buffer))
+                    || !operand.layout.is_weights() && backend::Device::can_use(self, buffer.buffer_type());
+                if !is_usable {
+                    return Err(invalid(format_args!("it cannot reach {} in {buffer:?}", operand.layout)));
+                }
+            }
+        }
+        Ok(())
+    }
 }
 
 fn question(node: &Node) -> Result<EncodedNode> {
@@ -83,12 +102,12 @@ unsafe impl backend::Device for Device {
 
     fn open(&self) -> Result<Box<dyn backend::Stream>> {
         let Some(open) = self.table.open else {
-            return Ok(Box::new(Stream::new(Object::new(&self.module, self.table.context, None))));
+            return Ok(Box::new(Stream::new(self.clone(), Object::new(&self.module, self.table.context, None))));
         };
         let mut stream = null_mut();
         // SAFETY: the context is the device's own.
         call(|error| unsafe { open(self.table.context, &mut stream, error) })?;
-        Ok(Box::new(Stream::new(Object::new(&self.module, stream, self.module.stream.release))))
+        Ok(Box::new(Stream::new(self.clone(), Object::new(&self.module, stream, self.module.stream.release))))
     }
 
     fn free_memory(&self) -> Result<Option<u64>> {

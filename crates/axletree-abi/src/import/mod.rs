@@ -1,6 +1,7 @@
 //! A plugin's tables as a backend.
 //!
-//! Every call here rests on the promise made to [`import`]: that the plugin keeps the header's contract.
+//! Every call here rests on the promise made to [`import`]: that the plugin keeps the header's contract. The header
+//! in turn promises it checked arguments, and safe code can call these traits without the core, so they check their own.
 
 mod buffer;
 mod device;
@@ -77,6 +78,10 @@ pub unsafe fn import(init: Init, library: impl Any + Send + Sync) -> Result<Impo
 
 fn lacks(field: &str) -> Error {
     Error::new(ErrorKind::Backend, format_args!("the plugin lacks {field}, or its struct's size is unset"))
+}
+
+fn invalid(message: impl fmt::Display) -> Error {
+    Error::new(ErrorKind::InvalidInput, message)
 }
 
 fn required<T>(field: Option<T>, name: &str) -> Result<T> {

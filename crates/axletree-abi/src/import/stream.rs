@@ -2,20 +2,23 @@
 
 use std::any::Any;
 use std::ptr::null_mut;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 use axletree_core::{Error, ErrorKind, Operand, Program, Result, RunOptions, Tensor, backend};
 
 use super::buffer::place;
+use super::device::Device;
 use super::{Object, required};
-use crate::message::{attempt, call, caught};
+use crate::message::{attempt, call};
 use crate::node::{self, EncodedNode};
 use crate::raw::{AxletreeNode, AxletreeProgram, AxletreeRun};
 use crate::sized::SizePrefixed;
 
 pub(super) struct Stream {
     object: Object,
+    device: Device,
     /// What the plugin may use until the next fence is released.
     unfenced: Vec<Lent>,
 }
@@ -23,8 +26,8 @@ pub(super) struct Stream {
 type Lent = Arc<dyn Any + Send + Sync>;
 
 impl Stream {
-    pub(super) fn new(object: Object) -> Stream {
-        Stream { object, unfenced: Vec::new() }
+    pub(super) fn new(device: Device, object: Object) -> Stream {
+        Stream { object, device, unfenced: Vec::new() }
     }
 }
 
@@ -57,9 +60,7 @@ extern "C" fn now() -> u64 {
 
 unsafe extern "C" fn is_cancelled(run: *const AxletreeRun) -> bool {
     // SAFETY: the plugin passes back the run that it was given.
-    let options = unsafe { &(*run.cast::<Run>()).options };
-    // The user's callback may panic.
-    caught(|| Ok(options.is_cancelled())).unwrap_or(true)
+    unsafe { &(*run.cast::<Run>()).options }.is_cancelled()
 }
 
 unsafe extern "C" fn record(run: *const AxletreeRun, first: usize, count: usize, start: u64, end: u64) {
@@ -72,6 +73,7 @@ unsafe extern "C" fn record(run: *const AxletreeRun, first: usize, count: usize,
 
 impl backend::Stream for Stream {
     fn compile(&mut self, program: &Program) -> Result<Box<dyn Any + Send>> {
+        self.device.check_can_run(program)?;
         let module = &self.object.module;
         let place = |operand: &Operand| place(module, &program.buffers()[operand.buffer], &operand.layout);
         let nodes = program.nodes().iter().map(|node| node::encode(node, place)).collect::<Result<Vec<_>>>()?;
@@ -112,13 +114,15 @@ impl backend::Stream for Stream {
     }
 
     fn signal(&mut self) -> Result<Option<Arc<dyn backend::Fence>>> {
-        let (module, lent, mut fence) = (&self.object.module, self.unfenced.drain(..), null_mut());
+        let (module, mut fence) = (&self.object.module, null_mut());
         if let Some(signal) = module.stream.signal {
+            // After a failure the plugin may still be running, so what it was lent waits for the next fence.
             // SAFETY: the stream is alive, and ours alone.
             call(|error| unsafe { signal(self.object.pointer, &mut fence, error) })?;
         }
+        let lent = self.unfenced.drain(..);
         let object = (!fence.is_null()).then(|| Object::new(module, fence, module.fence.release));
-        Ok(object.map(|object| Arc::new(Fence { object, _lent: lent.collect() }) as _))
+        Ok(object.map(|object| Arc::new(Fence { object, has_passed: false.into(), _lent: lent.collect() }) as _))
     }
 
     fn wait(&mut self, fence: &Arc<dyn backend::Fence>) -> Result<bool> {
@@ -142,14 +146,26 @@ impl backend::Stream for Stream {
 struct Fence {
     /// First, so that it is released before what was lent.
     object: Object,
+    has_passed: AtomicBool,
     _lent: Vec<Lent>,
+}
+
+impl Drop for Fence {
+    /// The header promises that a fence has passed when it is released.
+    fn drop(&mut self) {
+        if !*self.has_passed.get_mut() {
+            let _ = backend::Fence::wait(self);
+        }
+    }
 }
 
 impl backend::Fence for Fence {
     fn wait(&self) -> Result<()> {
         let wait = required(self.object.module.fence.wait, "wait")?;
         // SAFETY: the fence is alive.
-        call(|error| unsafe { wait(self.object.pointer, error) })
+        let result = call(|error| unsafe { wait(self.object.pointer, error) });
+        self.has_passed.store(true, Ordering::Relaxed);
+        result
     }
 
     fn poll(&self) -> bool {

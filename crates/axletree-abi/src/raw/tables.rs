@@ -85,6 +85,7 @@ pub struct AxletreeBufferTable {
 
 /// A kind of memory.
 #[repr(C)]
+#[derive(Clone)]
 pub struct AxletreeBufferType {
     pub size: usize,
     /// Passed to the functions below.
@@ -191,6 +192,7 @@ pub struct AxletreeFenceTable {
 
 /// Something that computes.
 #[repr(C)]
+#[derive(Clone)]
 pub struct AxletreeDevice {
     pub size: usize,
     /// Passed to the functions below.

@@ -4,8 +4,10 @@ mod faults;
 mod placement;
 mod random;
 mod registry;
+mod resets;
 mod soundness;
 mod split;
+mod unwinding;
 
 use axletree_conformance::{Simulator, SimulatorOptions, reference};
 use axletree_core::{

@@ -9,13 +9,13 @@ use axletree_core::{
 
 use crate::{Stack, TANH, simulator};
 
-const LEN: usize = 512;
+pub const LEN: usize = 512;
 
-fn vector(memory: &BufferType) -> Tensor {
+pub fn vector(memory: &BufferType) -> Tensor {
     memory.tensor(Layout::new(DType::F32, &[LEN]).unwrap()).unwrap()
 }
 
-fn increment(tensor: &Tensor) -> Program {
+pub fn increment(tensor: &Tensor) -> Program {
     let operand = Operand { buffer: 0, layout: *tensor.layout() };
     let node = Node::new(Op::Unary(Unary::Affine { scale: 1.0, bias: 1.0 }), vec![operand], operand).unwrap();
     Program::new(vec![tensor.buffer().clone()], vec![node]).unwrap()

@@ -87,6 +87,10 @@ impl Allocation {
         }
     }
 
+    pub(super) fn is_on(&self, hardware: &Arc<Hardware>) -> bool {
+        Arc::ptr_eq(&self.hardware, hardware)
+    }
+
     pub(super) fn size(&self) -> usize {
         self.size
     }

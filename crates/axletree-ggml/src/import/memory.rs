@@ -67,9 +67,9 @@ unsafe impl backend::Buffer for DeviceBuffer {
 /// `buffer` outlives every use of the result.
 pub(super) unsafe fn reach(hardware: &Arc<Hardware>, buffer: &Buffer) -> Result<Arc<Allocation>> {
     match (buffer.downcast::<DeviceBuffer>(), buffer.host_memory().filter(|_| hardware.memory.is_host)) {
-        (Some(own), _) => Ok(own.0.clone()),
+        (Some(own), _) if own.0.is_on(hardware) => Ok(own.0.clone()),
         // SAFETY: the device works in host memory, and the caller vouches for its life.
         (None, Some(memory)) => unsafe { Allocation::around(hardware, memory).map(Arc::new) },
-        (None, None) => Err(declined(format_args!("it cannot reach {buffer:?}"))),
+        _ => Err(declined(format_args!("it cannot reach {buffer:?}"))),
     }
 }

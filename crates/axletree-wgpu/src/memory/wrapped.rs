@@ -27,12 +27,16 @@ impl WrappedBuffer {
     }
 
     pub(super) fn place(&self, layout: &Layout) -> Result<Place> {
-        self.view(layout.offset()..layout.offset() + layout.size()).map_err(|error| error.context(layout))
+        self.view(layout.offset()..layout.offset().saturating_add(layout.size())).map_err(|error| error.context(layout))
     }
 
     /// Finds or makes a view that holds these bytes.
     fn view(&self, bytes: Range<usize>) -> Result<Place> {
         let (card, base) = (&self.context.card, self.memory.as_ptr().addr());
+        if bytes.end > self.memory.size() {
+            let message = format_args!("bytes {bytes:?} lie outside the buffer of {}", self.memory.size());
+            return Err(Error::new(ErrorKind::InvalidInput, message));
+        }
         let (start, end) = (base + bytes.start, base + bytes.end);
         let place = |(pages, view): &(Range<usize>, Allocation)| Place {
             buffer: view.buffer.clone(),

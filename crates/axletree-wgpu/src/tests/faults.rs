@@ -53,6 +53,16 @@ fn ones(device: &Device) -> Tensor {
 }
 
 #[test]
+fn no_view_is_made_of_pages_beyond_a_mapping() {
+    on_device(|| {
+        let mapped = Storage::Mapped.on(&device(plain())).unwrap().import(file(40 * ROW)).unwrap();
+        let own = mapped.downcast::<WrappedBuffer>().unwrap();
+        let error = axletree_core::backend::Buffer::init_tensor(own, &rows(9..900)).unwrap_err();
+        assert_eq!((error.kind(), lock(&own.views).len()), (ErrorKind::InvalidInput, 0));
+    });
+}
+
+#[test]
 fn a_mapping_larger_than_a_buffer_is_cut_into_views_of_whole_tensors() {
     on_device(|| {
         let device = unified(Disguise { max_buffer: Some(MIB), ..Disguise::default() });
