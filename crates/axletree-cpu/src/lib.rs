@@ -13,6 +13,7 @@ mod ops;
 mod pack;
 mod pool;
 mod stream;
+mod sync;
 mod threads;
 mod tier;
 mod view;

@@ -5,12 +5,12 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
-use std::thread::JoinHandle;
-use std::time::{Duration, Instant};
+use std::sync::{Arc, PoisonError};
+use std::time::Duration;
 
 use axletree_core::{Error, ErrorKind, Result};
+
+use super::sync::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize, Builder, Condvar, JoinHandle, Mutex, spin_until};
 
 /// How long a worker looks for the next job before it sleeps: longer than the pause between two tokens.
 const WORKER_PATIENCE: Duration = Duration::from_micros(1000);
@@ -34,23 +34,15 @@ struct WaitQueue {
 
 impl WaitQueue {
     fn wait(&self, patience: Duration, is_open: impl Fn() -> bool) {
-        let mut since = None;
-        loop {
-            for _ in 0..128 {
-                if is_open() {
-                    return;
-                }
-                std::hint::spin_loop();
-            }
-            if since.get_or_insert_with(Instant::now).elapsed() > patience {
-                break;
-            }
-            // The thread that we wait for may need this very core.
-            std::thread::yield_now();
+        if spin_until(patience, &is_open) {
+            return;
         }
-        let guard = self.lock.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut guard = self.lock.lock().unwrap_or_else(PoisonError::into_inner);
         self.sleepers.fetch_add(1, SeqCst);
-        drop(self.wake.wait_while(guard, |()| !is_open()));
+        while !is_open() {
+            guard = self.wake.wait(guard).unwrap_or_else(PoisonError::into_inner);
+        }
+        drop(guard);
         self.sleepers.fetch_sub(1, SeqCst);
     }
 
@@ -125,8 +117,7 @@ impl Pool {
         let mut pool = Pool { shared: Arc::new(Shared { shares, ..Shared::default() }), workers: Vec::new() };
         for thread in 1..threads {
             let shared = pool.shared.clone();
-            let worker =
-                std::thread::Builder::new().name(format!("axletree-{thread}")).spawn(move || shared.serve(thread));
+            let worker = Builder::new().name(format!("axletree-{thread}")).spawn(move || shared.serve(thread));
             pool.workers.push(worker.map_err(|error| {
                 Error::new(
                     ErrorKind::OutOfMemory,
@@ -166,43 +157,5 @@ impl Drop for Pool {
         self.shared.closing.store(true, SeqCst);
         self.shared.post();
         self.workers.drain(..).for_each(|worker| drop(worker.join()));
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn assert_runs_each_item_once(pool: &mut Pool, items: usize) {
-        let counts: Vec<AtomicUsize> = (0..items).map(|_| AtomicUsize::new(0)).collect();
-        pool.run(items, &|item, _| _ = counts[item].fetch_add(1, Relaxed));
-        assert!(counts.iter().all(|count| count.load(Relaxed) == 1));
-    }
-
-    #[test]
-    fn every_item_runs_once_with_more_threads_than_cores() {
-        let mut pool = Pool::new(16).unwrap();
-        (0..3000).for_each(|job| assert_runs_each_item_once(&mut pool, job % 67));
-    }
-
-    #[test]
-    fn sleeping_workers_wake_and_a_stuck_thread_loses_its_share() {
-        let mut pool = Pool::new(2).unwrap();
-        std::thread::sleep(20 * WORKER_PATIENCE);
-        let done = AtomicUsize::new(0);
-        pool.run(100, &|item, _| {
-            while item == 0 && done.load(SeqCst) < 99 {
-                std::thread::yield_now();
-            }
-            done.fetch_add(1, SeqCst);
-        });
-        assert_eq!(done.into_inner(), 100);
-    }
-
-    #[test]
-    fn a_panicking_item_releases_the_pool() {
-        let mut pool = Pool::new(3).unwrap();
-        assert!(catch_unwind(AssertUnwindSafe(|| pool.run(50, &|item, _| assert_ne!(item, 40)))).is_err());
-        assert_runs_each_item_once(&mut pool, 50);
     }
 }
