@@ -28,15 +28,18 @@
 //! Bytes outside the results must not change. They hold NaNs, so that stray reads show too.
 
 mod cases;
+mod declines;
 mod judge;
 mod noise;
 mod reference;
 mod report;
+mod self_test;
 mod simulator;
 mod suite;
 mod trial;
 
-pub use reference::reference;
+pub use reference::{reference, reference_backend};
 pub use report::{CaseResult, Outcome, Report};
+pub use self_test::{self_test, self_test_cases};
 pub use simulator::{Activity, Fault, Simulator, SimulatorOptions};
-pub use suite::{Suite, self_test};
+pub use suite::Suite;

@@ -55,19 +55,7 @@ impl Suite {
     }
 }
 
-/// Runs about a dozen small cases, to catch a device whose driver or kernels do not work before a model is loaded.
-///
-/// The error describes the first failure. A case that the device declines is no failure.
-pub fn self_test(device: &Device) -> Result<()> {
-    let report = run_cases(cases::quick().into_iter(), device, &RunOptions::new(), |_| {});
-    let Some(failure) = report.failures().next() else { return Ok(()) };
-    let (name, description) = (device.name(), &device.info().description);
-    let message =
-        format_args!("{name} ({description}) failed its self-test; update its driver or use another: {failure}");
-    Err(Error::new(ErrorKind::Backend, message))
-}
-
-fn run_cases(
+pub(crate) fn run_cases(
     cases: impl Iterator<Item = Case>,
     device: &Device,
     options: &RunOptions,

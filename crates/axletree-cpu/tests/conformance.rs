@@ -46,6 +46,7 @@ fn filters() -> Vec<String> {
 
 fn conforms(tier: &str, threads: usize) {
     if !CpuBackend::tiers().contains(&tier) {
+        assert!(std::env::var_os("CI").is_none(), "this CPU cannot run the {tier} tier; leave it out with --skip");
         return eprintln!("skipped: this CPU cannot run the {tier} tier");
     }
     let device = Registry::new().with(CpuBackend::with_tier(tier)).best().unwrap();
@@ -54,6 +55,9 @@ fn conforms(tier: &str, threads: usize) {
     for filter in filters() {
         let report = Suite::new().filter(&filter).options(RunOptions::new().threads(threads)).run(&device);
         assert!(report.cases().len() > report.unsupported(), "no case ran for {filter:?}");
+        if filter.is_empty() {
+            report.assert_declines_as_in(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/declined.txt"));
+        }
         failures.extend(report.failures().map(ToString::to_string));
         let passes = report.cases().iter().filter(|case| case.outcome == Outcome::Passed);
         passed.extend(passes.map(|case| case.name.clone()));

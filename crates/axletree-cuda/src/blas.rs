@@ -1,4 +1,4 @@
-//! cuBLAS, hipBLAS or muBLAS, for a prompt's dense products.
+//! cuBLAS, hipBLAS or muBLAS, for prefill's dense matmuls.
 
 use std::ffi::{c_int, c_void};
 
@@ -19,7 +19,7 @@ type GemmEx = unsafe extern "system" fn(
 /// `out [rows, tokens]` in F32 from `w [depth, rows]` and `x [depth, tokens]` in F16 or BF16. Each operand is an
 /// address and the values from one of its rows to the next.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Product {
+pub(crate) struct Gemm {
     pub(crate) dtype: DType,
     pub(crate) depth: c_int,
     pub(crate) rows: c_int,
@@ -58,11 +58,11 @@ impl Blas {
     /// # Safety
     /// The operands are device memory of their sizes, and the context is current.
     #[rustfmt::skip]
-    pub(crate) unsafe fn multiply(&self, product: &Product) -> Result<()> {
+    pub(crate) unsafe fn multiply(&self, gemm: &Gemm) -> Result<()> {
         const F32: c_int = 0;
         static FACTORS: [f32; 2] = [1.0, 0.0];
         let vendor = self.owned.context.card.vendor();
-        let (constants, &Product { dtype, depth, rows, tokens, w, x, out }) = (&vendor.facts().gemm, product);
+        let (constants, &Gemm { dtype, depth, rows, tokens, w, x, out }) = (&vendor.facts().gemm, gemm);
         let half = if dtype == DType::F16 { 2 } else { 14 };
         let [one, zero] = [&raw const FACTORS[0], &raw const FACTORS[1]];
         // SAFETY: the caller vouches for the operands.

@@ -2,8 +2,8 @@
 
 use std::sync::{Arc, Mutex};
 
-use axletree_conformance::Suite;
-use axletree_core::{Device, DeviceInfo, DeviceKind, Error, ErrorKind, Node, Op, Result, Support, backend};
+use axletree_conformance::self_test_cases;
+use axletree_core::{Device, DeviceInfo, DeviceKind, Node, Op, Result, Support, backend};
 
 use crate::gpu::Gpu;
 use crate::library::Library;
@@ -13,7 +13,7 @@ use crate::pinned::PinnedMemory;
 use crate::stream::CudaStream;
 use crate::{Pinned, Rates, lock, measure};
 
-/// From this many tokens, a product is worth repacking and uploading the host's weights for.
+/// From this many tokens, a matmul is worth repacking and uploading the host's weights for.
 const OFFLOAD_TOKENS: usize = 256;
 
 // Conformance cases, beyond the common self-test, that reach each group of kernels.
@@ -49,7 +49,7 @@ impl CudaDevice {
         Ok(Pinned::new(&self.gpu.context()?, bytes))
     }
 
-    /// Times the card's own copies and the vendor's matrix product, which bound what any kernel can reach.
+    /// Times the card's own copies and the vendor's matmul, which bound what any kernel can reach.
     pub fn measure(&self) -> Result<Rates> {
         measure::rates(&self.gpu.context()?, self.abilities()?.blas)
     }
@@ -67,7 +67,7 @@ impl CudaDevice {
         // Failures to start have kinds and remedies of their own, which a failed case would hide.
         CudaStream::new(self.gpu.context()?, Abilities::default())?.load_general_kernels()?;
         axletree_conformance::self_test(&portable)
-            .and_then(|()| passes(&portable, PORTABLE_CASES))
+            .and_then(|()| self_test_cases(&portable, PORTABLE_CASES))
             .map_err(|error| error.context(format_args!("the kernels are wrong on {}", card.architecture)))?;
         let tensor_cores = card.tuning.tensor_cores == 1
             && card.is_nvidia_from(80)
@@ -76,7 +76,7 @@ impl CudaDevice {
         let is_installed = || {
             let opened = Library::open(vendor, &vendor.facts().blas, card.paths.blas.as_deref());
             opened
-                .inspect_err(|error| tracing::info!("{} uses its own kernels for prompts: {error}", card.name))
+                .inspect_err(|error| tracing::info!("{} uses its own kernels for prefill: {error}", card.name))
                 .is_ok()
         };
         Ok(Abilities {
@@ -87,10 +87,10 @@ impl CudaDevice {
 
     /// Whether a faster path passes. It is an error only if trying it lost the device.
     fn optional(&self, setting: &str, abilities: Abilities, cases: &[&str]) -> Result<bool> {
-        let Err(error) = passes(&self.trusted(abilities)?, cases) else { return Ok(true) };
+        let Err(error) = self_test_cases(&self.trusted(abilities)?, cases) else { return Ok(true) };
         let remedy = format!("AXLETREE_CUDA_TUNE={setting}=0 skips this test");
         self.gpu.context()?.blocking(|_, _| Ok(())).map_err(|lost| lost.context(format_args!("{error} ({remedy})")))?;
-        tracing::warn!("{} does without {setting}, so prompts will be slower: {error}; {remedy}", self.gpu.card.name);
+        tracing::warn!("{} does without {setting}, so prefill will be slower: {error}; {remedy}", self.gpu.card.name);
         Ok(false)
     }
 
@@ -99,18 +99,6 @@ impl CudaDevice {
         let device = CudaDevice { gpu: self.gpu.clone(), abilities: Mutex::new(Some(abilities)) };
         Device::new(self.gpu.card.vendor().facts().name, Arc::new(device))
     }
-}
-
-fn passes(device: &Device, cases: &[&str]) -> Result<()> {
-    cases.iter().try_for_each(|case| {
-        let report = Suite::new().filter(case).run(device);
-        let cause = match report.failures().next() {
-            None if report.passed() > 0 => return Ok(()),
-            None => format!("{case} did not run"),
-            Some(failure) => failure.to_string(),
-        };
-        Err(Error::new(ErrorKind::Backend, format_args!("the self-test failed: {cause}")))
-    })
 }
 
 // SAFETY: `lower` declines what its kernels cannot address, and they work only in `DeviceMemory`.

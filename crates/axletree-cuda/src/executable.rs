@@ -175,7 +175,7 @@ impl Queue<'_> {
         unsafe {
             match (work, self.blas) {
                 (Work::Kernel(launch), _) => self.launch(launch, function).map_err(|error| error.context(launch.name)),
-                (Work::Blas(product), Some(blas)) => blas.multiply(product),
+                (Work::Blas(gemm), Some(blas)) => blas.multiply(gemm),
                 (Work::Blas(_), None) => Err(Error::new(ErrorKind::Backend, "the BLAS library is not open")),
             }
         }

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use axletree_core::{DType, Result};
 
-use crate::blas::{Blas, Product};
+use crate::blas::{Blas, Gemm};
 use crate::context::{Context, Owned};
 use crate::driver::call;
 
@@ -15,7 +15,7 @@ use crate::driver::call;
 pub struct Rates {
     /// The bytes read plus the bytes written in a second of copying within its memory.
     pub copy_bytes_per_second: f64,
-    /// The multiplications plus additions in a second of the vendor's F16 product, if that library is in use.
+    /// The multiplications plus additions in a second of the vendor's F16 matmul, if that library is in use.
     pub blas_operations_per_second: Option<f64>,
 }
 
@@ -36,9 +36,9 @@ pub(crate) fn rates(context: &Arc<Context>, blas: bool) -> Result<Rates> {
         from.write(0, &factors)?;
         let (blas, len, x) = (Blas::new(&stream)?, side as i32, from.address + factors.len() as u64 / 2);
         let (w, x, out) = ((from.address, len), (x, len), (to.address, len));
-        let product = Product { dtype: DType::F16, depth: len, rows: len, tokens: len, w, x, out };
+        let gemm = Gemm { dtype: DType::F16, depth: len, rows: len, tokens: len, w, x, out };
         // SAFETY: the factors fit, as they were written, and the result is as large as both.
-        let seconds = time(&stream, || unsafe { blas.multiply(&product) })?;
+        let seconds = time(&stream, || unsafe { blas.multiply(&gemm) })?;
         rates.blas_operations_per_second = Some(2.0 * (side as f64).powi(3) / seconds);
     }
     Ok(rates)

@@ -18,7 +18,7 @@ pub unsafe fn backend(vendor: Vendor, libraries: [PathBuf; 3], cache: PathBuf, t
     CudaBackend::with(vendor, Paths { driver, compiler, blas, cache: Some(cache), kernels: None }, tuning)
 }
 
-/// Whether prompts use our tensor-core kernels, and the vendor's BLAS library. This runs the self-test.
+/// Whether prefill uses our tensor-core kernels, and the vendor's BLAS library. This runs the self-test.
 pub fn fast_paths(device: &CudaDevice) -> Result<[bool; 2]> {
     device.abilities().map(|abilities| [abilities.tensor_cores, abilities.blas])
 }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
-use axletree_conformance::Suite;
+use axletree_conformance::self_test_cases;
 use axletree_core::{Device, DeviceInfo, Error, ErrorKind, Node, Op, Result, Support, backend};
 
 use crate::card::Abilities;
@@ -14,7 +14,7 @@ use crate::settings::DISABLE_VARIABLE;
 use crate::stream::WgpuStream;
 use crate::{Storage, lock, lower, native};
 
-/// From this many tokens, a product is worth uploading the host's weights for.
+/// From this many tokens, a matmul is worth uploading the host's weights for.
 const OFFLOAD_TOKENS: usize = 256;
 
 // Conformance cases, beyond the common self-test, that reach the fused, split and cooperative kernels.
@@ -100,7 +100,7 @@ impl WgpuDevice {
         let offered = self.gpu.card.offered;
         let basics = |subgroups| {
             let device = self.trying(Abilities { subgroups, matrices: None })?;
-            axletree_conformance::self_test(&device).and_then(|()| passes(&device, &FUSED_CASES))
+            axletree_conformance::self_test(&device).and_then(|()| self_test_cases(&device, &FUSED_CASES))
         };
         let do_without = |part: &str, error: Error| {
             let name = &self.name;
@@ -117,7 +117,7 @@ impl WgpuDevice {
             return Ok(Abilities::default());
         }
         if offered.matrices.is_some()
-            && let Err(error) = passes(&self.trying(offered)?, &MATRIX_CASES)
+            && let Err(error) = self_test_cases(&self.trying(offered)?, &MATRIX_CASES)
         {
             do_without("matrices", error);
             return Ok(Abilities { matrices: None, ..offered });
@@ -129,18 +129,6 @@ impl WgpuDevice {
         let device = WgpuDevice::new(self.name.clone(), self.gpu.clone(), self.sharers);
         Device::new(native::NAME, Arc::new(WgpuDevice { on_trial: Some(abilities), ..device }))
     }
-}
-
-fn passes(device: &Device, cases: &[&str]) -> Result<()> {
-    for case in cases {
-        let report = Suite::new().filter(case).run(device);
-        if let Some(failure) = report.failures().next() {
-            let (name, description) = (device.name(), &device.info().description);
-            let message = format!("{name} ({description}) failed its self-test; update its driver: {failure}");
-            return Err(Error::new(ErrorKind::Backend, message));
-        }
-    }
-    Ok(())
 }
 
 // SAFETY: lowering keeps every address inside an operand whose layout the core has checked, and kernels check each

@@ -38,8 +38,8 @@ templates! {
     Copy: "formats", "encode", "indices", "copy";
     Elementwise: "functions", "indices", "elementwise";
     Mark: "mark";
-    Matrices: "formats", "reduce", "products", "matrices";
-    Matvec: "formats", "reduce", "functions", "indices", "products", "matvec";
+    Matrices: "formats", "reduce", "matmul", "matrices";
+    Matvec: "formats", "reduce", "functions", "indices", "matmul", "matvec";
     Merge: "masks", "merge";
     Norm: "reduce", "norm";
     Pad: "pad";
@@ -47,7 +47,7 @@ templates! {
     SetRows: "reduce", "encode", "indices", "set_rows";
     Softmax: "reduce", "masks", "softmax";
     SumRows: "reduce", "sum_rows";
-    Tiles: "formats", "products", "tiles";
+    Tiles: "formats", "matmul", "tiles";
 }
 
 /// How a kernel uses a tensor.

@@ -16,7 +16,23 @@ pub fn reference() -> Device {
     Device::new("Reference", Arc::new(Reference)).expect("it has a buffer type")
 }
 
+/// The [`reference()`] device for a registry. For Axletree's own command, and no part of the stable interface.
+#[doc(hidden)]
+pub fn reference_backend() -> impl backend::Backend {
+    Reference
+}
+
 struct Reference;
+
+impl backend::Backend for Reference {
+    fn name(&self) -> &str {
+        "Reference"
+    }
+
+    fn devices(&self) -> Vec<Result<Arc<dyn backend::Device>>> {
+        vec![Ok(Arc::new(Reference))]
+    }
+}
 
 // SAFETY: it computes through slices of exactly its operands, in host memory.
 unsafe impl backend::Device for Reference {

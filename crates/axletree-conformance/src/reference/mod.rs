@@ -8,7 +8,7 @@ pub(crate) mod view;
 use std::time::Instant;
 
 use axletree_core::{Error, Layout, Node, Op, Result, RunOptions, Support};
-pub use device::reference;
+pub use device::{reference, reference_backend};
 use view::{RowIndex, View};
 
 /// A node's result, computed but not yet stored, so that it may lie on an input.

@@ -86,13 +86,13 @@ impl Lowering<'_> {
         self.launch(Launch { shared_bytes: TILE_SHARED_BYTES, ..launch });
     }
 
-    fn blas_product(&self, w: &View, x: &View, out: &View, dtype: DType) -> Option<blas::Product> {
+    fn blas_product(&self, w: &View, x: &View, out: &View, dtype: DType) -> Option<blas::Gemm> {
         let knows_type = dtype == DType::F16 || self.card.vendor() != Vendor::Nvidia || self.card.is_nvidia_from(80);
         let matrix = |view: &View, size: u64| {
             let leading = i32::try_from(view.strides[1] / size).ok()?;
             (view.strides[0] == size && leading as u32 >= view.shape[0]).then_some((view.address, leading))
         };
-        (self.abilities.blas && knows_type).then_some(blas::Product {
+        (self.abilities.blas && knows_type).then_some(blas::Gemm {
             dtype,
             depth: w.shape[0] as i32,
             rows: w.shape[1] as i32,

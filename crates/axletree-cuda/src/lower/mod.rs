@@ -88,7 +88,7 @@ impl Launch {
 
 pub(crate) enum Work {
     Kernel(Launch),
-    Blas(blas::Product),
+    Blas(blas::Gemm),
 }
 
 pub(crate) struct Step {

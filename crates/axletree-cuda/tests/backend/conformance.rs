@@ -1,26 +1,10 @@
 //! The conformance suite, on each vendor and each path through the kernels.
 
-use axletree_conformance::{Outcome, Suite};
+use axletree_conformance::Suite;
 use axletree_core::Device;
 use axletree_cuda::Vendor;
 
 use crate::stand_in::{fast_paths, stand_in};
-
-/// What the backend may decline. Anything else that it declines fails the test.
-const LIMITS: [&str; 12] = [
-    "experts must be stored as weights",
-    "cannot compute in host memory",
-    "cannot reshape strided blocks",
-    "only blocks that it writes are Q8_0 and Q4_0",
-    "no kernels for IQ1_",
-    "no kernels for IQ2_",
-    "no kernels for IQ3_",
-    "no kernels for TQ",
-    "no kernels for NVFP4",
-    "no kernels for Q1_0",
-    "no kernels for Q2_0",
-    "no kernels for F8_E4M3",
-];
 
 /// `paths` says whether the device must be using its tensor cores, and BLAS.
 fn passes(device: &Device, paths: [bool; 2], filters: &[&str]) {
@@ -28,21 +12,19 @@ fn passes(device: &Device, paths: [bool; 2], filters: &[&str]) {
     for filter in filters {
         let report = Suite::new().filter(filter).run(device);
         assert!(report.is_ok() && report.passed() > 0, "{filter}: {report}");
-        for case in report.cases() {
-            if let Outcome::Unsupported(reason) = &case.outcome {
-                assert!(LIMITS.iter().any(|limit| reason.contains(limit)), "{case}");
-            }
+        if filter.is_empty() {
+            report.assert_declines_as_in(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/declined.txt"));
         }
     }
 }
 
 #[test]
-fn cuda_with_its_own_tensor_core_kernels() {
+fn the_whole_suite_passes_on_cuda_with_its_own_tensor_core_kernels() {
     passes(&stand_in!().device("blas=0"), [true, false], &[""]);
 }
 
 #[test]
-fn hip_with_blas_and_warps_of_64() {
+fn the_whole_suite_passes_on_hip_with_blas_and_warps_of_64() {
     let stand_in = stand_in!("warp_size" = 64, "shared_bytes" = 65536);
     passes(&stand_in.registry(Vendor::Amd, "").device("ROCm0").unwrap(), [false, true], &[""]);
 }

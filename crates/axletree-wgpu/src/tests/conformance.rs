@@ -29,16 +29,14 @@ const SAMPLE: [&str; 14] = [
     "stream/",
 ];
 
-/// Returns how many cases passed.
-fn passes(device: &Device, filters: &[&str]) -> usize {
+fn passes(device: &Device, filters: &[&str]) {
     let run = |filter: &&str| {
         let report = Suite::new().filter(filter).run(device);
         assert!(report.is_ok() && report.passed() > 0, "{filter}: {report}");
         report.passed()
     };
-    let passed = filters.iter().map(run).sum();
+    let passed: usize = filters.iter().map(run).sum();
     println!("{passed} cases passed on {:?}", device.info().features);
-    passed
 }
 
 /// The device as it is offered, so that the self-test hides no fault.
@@ -96,7 +94,12 @@ fn assert_translate(device: &Device) {
 fn whole_suite(width: u32, settings: Settings) -> Device {
     let device = untested(settings);
     assert_width(&device, width);
-    assert!(passes(&device, &[""]) > 2000);
+    let report = Suite::new().run(&device);
+    assert!(report.is_ok() && report.passed() > 2000, "{report}");
+    // A Mac has limits of its own.
+    if !native::IS_METAL {
+        report.assert_declines_as_in(concat!(env!("CARGO_MANIFEST_DIR"), "/src/tests/declined.txt"));
+    }
     device
 }
 

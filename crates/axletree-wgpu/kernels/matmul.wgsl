@@ -1,4 +1,4 @@
-// What the matrix products share.
+// What the matmul kernels share.
 
 // The index of the matrix, in a stack of this shape, that a batch of `x` uses.
 fn matrix_for(batch: vec2u, stack: vec4u) -> vec2u {
