@@ -80,6 +80,18 @@ fn a_plugin_that_crashes_hangs_or_lacks_a_library_is_reported_and_the_rest_run()
 }
 
 #[test]
+fn a_check_fails_on_a_device_that_runs_nothing() {
+    let shelf = Shelf::new();
+    shelf.plugin("libaxletree-acme.so", &[]);
+    for (flags, cause) in
+        [("--filter rms_norm/", "declined every case"), ("-m random:tiny:q8_0", "runs none of this model")]
+    {
+        let [printed, _] = finish(&mut axletree(&shelf, &format!("check -dev Acme0 {flags}")), 1);
+        assert!(printed.contains(cause), "{printed}");
+    }
+}
+
+#[test]
 fn help_and_version_open_no_library_and_listing_allocates_nothing() {
     let shelf = Shelf::new();
     shelf.logging_plugin("libaxletree-acme.so", &[]);
@@ -153,9 +165,8 @@ fn on_device(library: &Path, device: &str, line: &str, more: &[&OsStr]) -> Strin
 
 fn assert_conforms(library: &Path, device: &str, ops: &[&str]) {
     on_device(library, device, "check", &[]);
-    // A backend that declined everything would fail nothing.
     for op in ops {
-        assert!(!on_device(library, device, &format!("check --filter {op}/"), &[]).contains(": 0 passed"), "{op}");
+        on_device(library, device, &format!("check --filter {op}/"), &[]);
     }
 }
 
