@@ -5,59 +5,15 @@ models.py FOLDER --timing   two expert models that are large enough to time
 """
 
 import argparse
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import gguf
-import numpy as np
+from families import FAMILIES
 from gguf import GGMLQuantizationType as Type
+from writer import CONTEXT, HEAD, VOCABULARY, Model, Writer, finish
 
-ARCHITECTURES = ["llama", "qwen2", "qwen2vl", "qwen3", "gemma2", "gemma3", "qwen3moe", "gpt-oss", "bert"]
-CONTEXT, VOCABULARY, HEAD = 1024, 333, 64
-
-
-@dataclass(frozen=True)
-class Model:
-    architecture: str
-    matrices: Type
-    experts_as: Type
-    width: int = 128
-    feed_forward: int = 160
-    heads: int = 4
-    layers: int = 2
-    experts: int = 8
-    experts_used: int = 2
-    # Drawing every expert afresh would take minutes at full size.
-    distinct_experts: int = 8
-
-
-class Writer:
-    def __init__(self, path: Path, architecture: str) -> None:
-        self.file = gguf.GGUFWriter(path, architecture)
-        self.random = np.random.default_rng(0)
-
-    def encoded(self, shape: tuple[int, ...], stored_as: Type, gain: float = 1) -> np.ndarray:
-        values = self.random.standard_normal(shape, np.float32) * np.float32(gain / shape[-1] ** 0.5)
-        return np.asarray(gguf.quantize(values, stored_as))
-
-    def matrix(self, name: str, rows: int, columns: int, stored_as: Type, gain: float = 1) -> None:
-        self.file.add_tensor(name, self.encoded((rows, columns), stored_as, gain), raw_dtype=stored_as)
-
-    def experts(self, name: str, model: Model, rows: int, columns: int) -> None:
-        distinct = self.encoded((model.distinct_experts, rows, columns), model.experts_as)
-        self.file.add_tensor(name, distinct[np.arange(model.experts) % len(distinct)], raw_dtype=model.experts_as)
-
-    def gain(self, name: str, length: int) -> None:
-        self.file.add_tensor(name, self.random.uniform(0.7, 1.4, length).astype(np.float32))
-
-    def bias(self, name: str, *shape: int, spread: float = 0.2) -> None:
-        self.file.add_tensor(name, self.random.normal(0, spread, shape).astype(np.float32))
-
-    def finish(self) -> None:
-        self.file.write_header_to_file()
-        self.file.write_kv_data_to_file()
-        self.file.write_tensors_to_file()
-        self.file.close()
+ARCHITECTURES = ["llama", "qwen2", "qwen2vl", "qwen3", "qwen3vl", "gemma2", "gemma3", "qwen3moe", "gpt-oss", "bert"]
 
 
 def write_metadata(file: gguf.GGUFWriter, model: Model, kv_heads: int) -> None:
@@ -70,12 +26,6 @@ def write_metadata(file: gguf.GGUFWriter, model: Model, kv_heads: int) -> None:
     file.add_head_count_kv(kv_heads)
     file.add_key_length(HEAD)
     file.add_value_length(HEAD)
-    file.add_tokenizer_model("llama")
-    # Enough to spell the tests' prompts, and nothing that could decode to broken UTF-8.
-    tokens = ["<unk>", "<s>", "</s>", "<0x0A>", "\u2581", "w"]
-    file.add_token_list(tokens + [f"\u2581w{token}" for token in range(len(tokens), VOCABULARY)])
-    special = [gguf.TokenType.UNKNOWN, gguf.TokenType.CONTROL, gguf.TokenType.CONTROL, gguf.TokenType.BYTE]
-    file.add_token_types(special + [gguf.TokenType.NORMAL] * (VOCABULARY - len(special)))
     if kind == "bert":
         file.add_layer_norm_eps(1e-12)
         file.add_causal_attention(False)
@@ -93,7 +43,7 @@ def write_metadata(file: gguf.GGUFWriter, model: Model, kv_heads: int) -> None:
         file.add_rope_scaling_type(gguf.RopeScalingType.YARN)
         file.add_rope_scaling_factor(4.0)
         file.add_rope_scaling_orig_ctx_len(CONTEXT // 4)
-    if kind == "qwen2vl":
+    if kind in ("qwen2vl", "qwen3vl"):
         file.add_rope_dimension_sections([8, 12, 12, 0])
     if kind == "gemma2":
         # Low enough to bite on random scores.
@@ -127,7 +77,7 @@ def write_layer(out: Writer, model: Model, layer: str, kv_heads: int) -> None:
         out.gain(f"{layer}.{name}.weight", width)
         if kind == "bert":
             out.bias(f"{layer}.{name}.bias", width)
-    if kind in ("qwen3", "qwen3moe", "gemma3"):
+    if kind in ("qwen3", "qwen3vl", "qwen3moe", "gemma3"):
         out.gain(f"{layer}.attn_q_norm.weight", HEAD)
         out.gain(f"{layer}.attn_k_norm.weight", HEAD)
     if kind == "gpt-oss":
@@ -136,6 +86,8 @@ def write_layer(out: Writer, model: Model, layer: str, kv_heads: int) -> None:
 
 
 def write_model(path: Path, model: Model) -> None:
+    if model.architecture in FAMILIES:
+        return finish(FAMILIES[model.architecture](path, model).file)
     kind, out = model.architecture, Writer(path, model.architecture)
     if kind in ("llama", "qwen2", "qwen2vl", "bert"):
         model = replace(model, width=model.heads * HEAD)
@@ -144,9 +96,12 @@ def write_model(path: Path, model: Model) -> None:
         model = replace(model, layers=6)
     kv_heads = model.heads if kind == "bert" else model.heads // 2
     write_metadata(out.file, model, kv_heads)
-    # Embeddings are as large as what a layer adds to them, unless they double as the output matrix.
+    out.vocabulary(spells_any_text=model.reads_pictures)
+    # Embeddings are as large as what a layer adds to them, unless they double as the output matrix or would drown out a
+    # picture.
     untied = kind in ("llama", "qwen3", "qwen3moe", "gpt-oss")
-    out.matrix("token_embd.weight", VOCABULARY, model.width, model.matrices, model.width**0.5 if untied else 1)
+    gain = model.width**0.5 if untied and not model.reads_pictures else 1
+    out.matrix("token_embd.weight", VOCABULARY, model.width, model.matrices, gain)
     if kind == "bert":
         out.matrix("token_types.weight", 2, model.width, Type.F32)
         out.matrix("position_embd.weight", CONTEXT, model.width, Type.F32)
@@ -160,7 +115,7 @@ def write_model(path: Path, model: Model) -> None:
         out.gain("rope_freqs.weight", HEAD // 2)
     for layer in range(model.layers):
         write_layer(out, model, f"blk.{layer}", kv_heads)
-    out.finish()
+    finish(out.file)
 
 
 def write_llama_adapter(path: Path) -> None:
@@ -171,7 +126,38 @@ def write_llama_adapter(path: Path) -> None:
     for name, rows in [("blk.0.attn_q", width), ("blk.1.ffn_up", Model.feed_forward), ("output", VOCABULARY)]:
         out.matrix(f"{name}.weight.lora_a", rank, width, Type.F16)
         out.matrix(f"{name}.weight.lora_b", rows, rank, Type.F32)
-    out.finish()
+    finish(out.file)
+
+
+def write_vision_tower(path: Path) -> None:
+    """Gemma3's, for the Llama model: a convolution over patches, one SigLIP layer, and pooling."""
+    out, width, inner, side, patch, text_width = Writer(path, "clip"), 64, 96, 128, 8, Model.heads * HEAD
+    file = out.file
+    file.add_clip_has_vision_encoder(True)
+    file.add_clip_projector_type(gguf.VisionProjectorType.GEMMA3)
+    file.add_vision_projection_dim(text_width)
+    file.add_vision_image_size(side)
+    file.add_vision_patch_size(patch)
+    file.add_vision_embedding_length(width)
+    file.add_vision_feed_forward_length(inner)
+    file.add_vision_block_count(1)
+    file.add_vision_head_count(2)
+    file.add_vision_attention_layernorm_eps(1e-6)
+    file.add_vision_use_gelu(True)
+    file.add_vision_image_mean([0.5] * 3)
+    file.add_vision_image_std([0.5] * 3)
+    out.bias("v.patch_embd.weight", width, 3, patch, patch, spread=0.1)
+    out.bias("v.position_embd.weight", (side // patch) ** 2, width)
+    matrices = {f"attn_{name}": (width, width) for name in ["q", "k", "v", "out"]}
+    for name, (rows, columns) in (matrices | {"ffn_up": (inner, width), "ffn_down": (width, inner)}).items():
+        out.matrix(f"v.blk.0.{name}.weight", rows, columns, Type.F16)
+        out.bias(f"v.blk.0.{name}.bias", rows)
+    for name in ["v.blk.0.ln1", "v.blk.0.ln2", "v.post_ln"]:
+        out.gain(f"{name}.weight", width)
+        out.bias(f"{name}.bias", width)
+    out.gain("mm.soft_emb_norm.weight", width)
+    out.matrix("mm.input_projection.weight", width, text_width, Type.F32)
+    finish(file)
 
 
 def main() -> None:
@@ -181,7 +167,7 @@ def main() -> None:
     arguments = parser.parse_args()
     folder: Path = arguments.folder
     folder.mkdir(parents=True, exist_ok=True)
-    for kind in ["qwen3moe", "gpt-oss"] if arguments.timing else ARCHITECTURES:
+    for kind in ["qwen3moe", "gpt-oss"] if arguments.timing else [*ARCHITECTURES, *FAMILIES]:
         matrices = Type.Q4_0 if kind.startswith("qwen") else Type.Q8_0
         quantized = Model(kind, matrices, Type.MXFP4 if kind == "gpt-oss" else matrices)
         if arguments.timing:
@@ -194,6 +180,8 @@ def main() -> None:
             write_model(folder / f"{kind}-{name}.gguf", replace(model, experts=4, experts_used=4))
     if not arguments.timing:
         write_llama_adapter(folder / "llama-lora.gguf")
+        write_model(folder / "vision.gguf", Model("llama", Type.F32, Type.F32, reads_pictures=True))
+        write_vision_tower(folder / "vision-mmproj.gguf")
 
 
 if __name__ == "__main__":
