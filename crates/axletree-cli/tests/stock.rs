@@ -120,11 +120,11 @@ fn an_unreachable_server_is_an_ordinary_error() {
 }
 
 #[test]
+#[ignore = "needs a host with ggml-rpc-server, which conda-forge does not package"]
 fn a_stock_server_with_our_plugin_serves_our_kernels() {
-    for build in for_rpc() {
-        let Some(program) = build.server_program() else {
-            return eprintln!("skipped: no build has ggml-rpc-server, which conda-forge does not package");
-        };
+    let servers: Vec<_> = for_rpc().into_iter().filter_map(|build| Some((build.server_program()?, build))).collect();
+    assert!(!servers.is_empty(), "give scripts/setup-plugin-tests a host that has ggml-rpc-server");
+    for (program, build) in servers {
         let plugin = std::env::current_exe().unwrap().with_file_name("libggml_axletree.so");
         assert!(plugin.exists(), "{} is missing: run `cargo test` without -p, to build it", plugin.display());
         // The server would refuse to start if it had no device of this name.

@@ -67,6 +67,7 @@ fn stock_tools_run_on_it() {
         for (tool, model, arguments) in &tools {
             let tool = format!("bin/{tool}");
             if !host.path(&tool).exists() {
+                assert!(std::env::var_os("CI").is_none(), "{} has no {tool}", host.name);
                 eprintln!("skipped: {} has no {tool}", host.name);
                 continue;
             }
