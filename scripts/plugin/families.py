@@ -166,6 +166,8 @@ def glm4moe(path: Path, model: Model) -> Family:
     for layer in range(2):
         out.layer(layer, "attn_norm", "post_attention_norm")
         out.attention(is_normed=True)
+        out.biases("attn_q", length=HEADS * HEAD)
+        out.biases("attn_k", "attn_v", length=KV_HEADS * HEAD)
         out.moe() if layer else out.feed_forward()
     return out
 
@@ -218,7 +220,8 @@ def granite_hybrid(path: Path, model: Model) -> Family:
 
 def nemotron_h(path: Path, model: Model) -> Family:
     keys = head_keys([0, KV_HEADS, 0]) | ssm_keys(*MAMBA2) | {"feed_forward_length": [0, 0, INNER]}
-    out = Family(path, model, keys, layers=3)
+    # Without this key, b7423 divides by the count of experts.
+    out = Family(path, model, keys | {"expert_feed_forward_length": INNER}, layers=3)
     for layer, only_part in enumerate([out.mamba2, out.attention, lambda: out.feed_forward(is_gated=False)]):
         out.layer(layer, "attn_norm")
         only_part()
