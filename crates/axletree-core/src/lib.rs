@@ -9,6 +9,7 @@ mod buffer;
 mod device;
 mod element;
 mod error;
+mod fusion;
 mod graph;
 mod host;
 mod info;
@@ -25,7 +26,6 @@ mod split;
 mod stream;
 mod tensor;
 mod trace;
-mod typing;
 
 pub use axletree_quant::DType;
 pub use buffer::{Buffer, BufferType};
@@ -37,6 +37,8 @@ pub use host::HostMemory;
 pub use info::{BufferTypeInfo, DeviceInfo, DeviceKind, Support};
 pub use layout::{Layout, Shape};
 pub use node::{Node, Operand};
+#[doc(hidden)]
+pub use op::description;
 pub use op::{Binary, Glu, Op, Rope, Unary};
 pub use options::{Cancel, RunOptions};
 pub use program::Program;

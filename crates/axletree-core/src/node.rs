@@ -2,7 +2,9 @@
 
 use std::fmt;
 
-use crate::{Layout, Op, Result, typing};
+use crate::description::{Indices, Output, RESULT};
+use crate::op::shapes;
+use crate::{Layout, Op, Result};
 
 /// A tensor in a [`Program`](crate::Program).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,7 +28,7 @@ impl Node {
     /// Checks the operands against the op.
     pub fn new(op: Op, inputs: Vec<Operand>, output: Operand) -> Result<Node> {
         let layouts: Vec<Layout> = inputs.iter().map(|input| input.layout).collect();
-        typing::check(&op, &layouts, &output.layout)?;
+        shapes::check(&op, &layouts, &output.layout)?;
         Ok(Node { op, inputs, output, temporary: false })
     }
 
@@ -59,40 +61,43 @@ impl Node {
 
     /// The bytes that the node must read and write.
     pub fn bytes_moved(&self) -> u64 {
-        let dense = |layout: &Layout| (layout.row_bytes() * layout.rows()) as u64;
-        let (first, output) = (&self.inputs[0].layout, &self.output.layout);
-        let rest: u64 = self.inputs[1..].iter().map(|input| dense(&input.layout)).sum();
-        rest + match self.op {
-            Op::GetRows => {
-                (first.row_bytes() as u64).saturating_mul(output.rows() as u64).saturating_add(dense(output))
-            }
-            Op::SetRows => dense(first) + (output.row_bytes() * first.rows()) as u64,
-            Op::MatMulId => {
-                let experts = first.shape()[2].max(1);
-                dense(first) / experts as u64 * experts.min(output.rows()) as u64 + dense(output)
-            }
-            _ => dense(first) + dense(output),
-        }
+        let indices = self.op.description().indices.filter(|indices| matches!(indices.of.0, 0 | RESULT));
+        let bytes = |(index, Operand { layout, .. }): (usize, &Operand)| {
+            let whole = (layout.row_bytes() * layout.rows()) as u64;
+            let Some(Indices { input, of: (_, axis), .. }) = indices.filter(|indices| indices.of.0 == index) else {
+                return whole;
+            };
+            // Only the entries that are named count, and the same ids may serve several planes.
+            let (ids, entries) = (&self.inputs[input].layout, layout.shape()[axis].max(1));
+            let named = if layout.shape()[axis + 1..].iter().all(|&len| len == 1) { ids.len() } else { ids.shape()[0] };
+            whole / entries as u64 * entries.min(named) as u64
+        };
+        self.inputs.iter().enumerate().chain([(RESULT, &self.output)]).map(bytes).fold(0, u64::saturating_add)
     }
 
     /// The multiplications and additions of a product or of unmasked attention; one per value for other ops.
     pub fn operations(&self) -> u64 {
-        let shape = |input: usize| self.inputs[input].layout.shape().map(|len| len as u64);
-        let output = &self.output.layout;
-        match self.op {
-            Op::MatMul | Op::MatMulId => (2 * shape(0)[0]).saturating_mul(output.len() as u64),
-            Op::Attention { .. } => {
-                (2 * (shape(1)[0] + shape(2)[0])).saturating_mul(shape(1)[1]).saturating_mul(output.rows() as u64)
-            }
-            Op::SetRows => self.inputs[0].layout.len() as u64,
-            _ => output.len() as u64,
+        let description = self.op.description();
+        match description.cost {
+            Some(cost) => cost(&self.input_layouts(), &self.output.layout),
+            None if description.output == Output::Scattered => self.inputs[0].layout.len() as u64,
+            None => self.output.layout.len() as u64,
         }
+    }
+
+    /// The input of this index, if it is given, or the result.
+    #[doc(hidden)]
+    pub fn operand(&self, index: usize) -> Option<&Operand> {
+        if index == RESULT { Some(&self.output) } else { self.inputs.get(index) }
+    }
+
+    fn input_layouts(&self) -> Vec<Layout> {
+        self.inputs.iter().map(|input| input.layout).collect()
     }
 }
 
 impl fmt::Display for Node {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let layouts: Vec<Layout> = self.inputs.iter().map(|input| input.layout).collect();
-        f.write_str(&typing::describe(&self.op, &layouts))
+        f.write_str(&shapes::describe(&self.op, &self.input_layouts()))
     }
 }

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::sync::Arc;
 
+use crate::description::Output;
 use crate::error::{ensure, invalid};
 use crate::order::Footprint;
 use crate::{Buffer, Node, Op, Operand, Result, Tensor};
@@ -168,7 +169,8 @@ impl Inner {
                 });
             }
             let (span, writers) = (self.span(node.output()), &mut writers[node.output().buffer]);
-            let leaves_gaps = *node.op() == Op::SetRows || !node.output().layout.is_contiguous();
+            let leaves_gaps =
+                node.op().description().output == Output::Scattered || !node.output().layout.is_contiguous();
             for (range, writer) in within(writers, &span) {
                 flow[writer].untracked |= leaves_gaps;
                 writers.remove(&range.start);

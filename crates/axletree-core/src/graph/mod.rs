@@ -9,7 +9,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use recipe::Recipe;
 
 use crate::error::{ensure, invalid};
-use crate::{BufferType, DType, Layout, Node, Op, Operand, Result, Tensor, typing};
+use crate::op::shapes;
+use crate::{BufferType, DType, Layout, Node, Op, Operand, Result, Tensor};
 
 /// A tensor in a [`Graph`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -163,7 +164,7 @@ impl Graph {
         ensure!(stored, "{} can write only into a tensor that lives outside the graph", op.name());
         let inputs = self.indices(inputs)?;
         let layouts: Vec<Layout> = inputs.iter().map(|&input| self.layouts[input]).collect();
-        typing::check(&op, &layouts, &self.layouts[output]).map_err(|error| self.labelled(error))?;
+        shapes::check(&op, &layouts, &self.layouts[output]).map_err(|error| self.labelled(error))?;
         self.nodes.push(GraphNode { op, inputs, output, label: self.label.clone() });
         Ok(())
     }

@@ -2,7 +2,8 @@
 
 use super::{Dim, Graph};
 use crate::error::ensure;
-use crate::{DType, Layout, Op, Result, typing};
+use crate::op::shapes;
+use crate::{DType, Layout, Op, Result};
 
 #[derive(Clone, Debug)]
 pub(super) enum Recipe {
@@ -22,10 +23,10 @@ impl Recipe {
             Recipe::Stored(layout) => Ok(*layout),
             Recipe::Result { op, inputs, dtype } => {
                 let inputs: Vec<Layout> = inputs.iter().map(|&input| earlier[input]).collect();
-                let natural = typing::infer(op, &inputs)?;
+                let natural = shapes::infer(op, &inputs)?;
                 let Some(dtype) = dtype else { return Ok(natural) };
                 let converted = Layout::new(*dtype, &natural.shape())?;
-                typing::check(op, &inputs, &converted).map(|()| converted)
+                shapes::check(op, &inputs, &converted).map(|()| converted)
             }
             Recipe::Reshape { of, dims } => earlier[*of].reshape(&sizes(dims)),
             Recipe::Permute { of, order } => earlier[*of].permute(*order),

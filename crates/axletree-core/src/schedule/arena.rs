@@ -97,7 +97,9 @@ fn overwritable<'a>(
             && graph.layouts[value].coincides_with(&graph.layouts[node.output])
             && operands().all(|(input, (other, at))| {
                 // A broadcast input equals the result at the bounds at most, not at every size.
-                let full_size = input == 0 || other == node.inputs[0] || matches!(node.op, crate::Op::Glu(_));
+                let full_size = input == 0
+                    || other == node.inputs[0]
+                    || node.op.description().in_place == crate::description::InPlace::Any;
                 at != place || (other == value && full_size && node.op.may_overwrite(input))
             });
         suits.then_some(block)

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::graph::StorageKind;
-use crate::{BufferType, Device, Error, ErrorKind, Graph, Layout, Node, Op, Result, Support};
+use crate::{BufferType, Device, Error, ErrorKind, Graph, Layout, Node, Result, Support};
 
 /// A node that does not run where it should have.
 #[derive(Clone, Debug)]
@@ -183,7 +183,7 @@ impl Assigner<'_> {
     }
 
     fn is_heavy(&self, node: usize) -> bool {
-        matches!(self.nodes[node].op(), Op::MatMul | Op::MatMulId | Op::Attention { .. })
+        self.nodes[node].op().description().cost.is_some()
     }
 
     fn refusal(&self, node: usize, device: usize) -> Option<String> {

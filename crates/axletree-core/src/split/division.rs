@@ -1,11 +1,16 @@
 //! How one node with split weights becomes nodes and copies on the members.
 
 use super::{Shard, Team};
+use crate::description::{Axis, RESULT};
+use crate::error::invalid;
 use crate::{Layout, Node, Op, Operand, Result};
 
 /// Stand-ins for buffer indices, until the stream knows the real buffers: the member's staging, and its shard.
 pub(super) const STAGING: usize = usize::MAX;
 pub(super) const SHARD: usize = usize::MAX - 1;
+
+/// What the members share out.
+const WEIGHT_ROWS: Axis = (0, 1);
 
 /// A node, divided. Its operands are in the program's buffers, which are the main member's, or in the two above.
 pub(super) struct Division {
@@ -35,7 +40,7 @@ impl Division {
         let shards = team.shards(&node.inputs()[0].layout)?;
         let staging = vec![0; team.members.len()];
         let mut division = Division { pack: Vec::new(), parts: Vec::new(), lookup: None, gather: Vec::new(), staging };
-        if *node.op() == Op::GetRows {
+        if node.op().description().indices.is_some_and(|indices| indices.of == WEIGHT_ROWS) {
             division.lookup = Some(division.landing_for(team, *node.output())?);
             return Ok(division);
         }
@@ -54,7 +59,11 @@ impl Division {
 
     fn add_part(&mut self, team: &Team, node: &Node, packed: &[Operand], shard: Shard) -> Result<()> {
         let (member, whole) = (shard.member, node.output());
-        let landing = self.landing_for(team, Operand { layout: whole.layout.slice(0, shard.rows)?, ..*whole })?;
+        let cut = node.op().description().cuts.iter().find(|cut| cut.repeated.contains(&WEIGHT_ROWS));
+        let Some(&[(RESULT, axis), WEIGHT_ROWS]) = cut.map(|cut| cut.repeated) else {
+            return Err(invalid!("{node} cannot be divided by the rows of its weights"));
+        };
+        let landing = self.landing_for(team, Operand { layout: whole.layout.slice(axis, shard.rows)?, ..*whole })?;
         let mut local = |operand: &Operand| {
             if member == team.main { Ok(*operand) } else { self.stage(team, member, &operand.layout) }
         };

@@ -1,4 +1,11 @@
-//! The operations and what they mean.
+//! The operations and what they mean. All else that is known of each is in the [`table`].
+
+pub mod description;
+mod parameters;
+pub(crate) mod shapes;
+mod table;
+
+use description::InPlace;
 
 /// An operation. Shapes are innermost first, and inputs in brackets are optional.
 ///
@@ -42,7 +49,10 @@ pub enum Op {
     /// `[k, rows, A, B]`, whose other rows are kept. Of repeated ids, the last wins.
     SetRows,
     /// Float `x [d, heads, n, b]`, I32 `positions [n]`, \[F32 `factors [dims / 2]` that divide the frequencies\]
-    /// → `x` rotated.
+    /// → `x` with its first `dims` values turned in pairs, which are `(i, i + dims / 2)` if `halves` and otherwise
+    /// `(2i, 2i + 1)`. Pair `i` turns by `position * base^(-2i / dims) * (scale * (1 - e) + e) / factors[i]` and is
+    /// multiplied by `magnitude`, where `e = extrapolation * (1 - clamp((i - low) / max(high - low, 0.001), 0, 1))`
+    /// and `ramp` is `[low, high]`.
     Rope(Rope),
     /// F32 `x [k, n, A, B]`, \[F16 or F32 `mask [k, n or more, a, b]` that broadcasts\], \[F32 `sinks [A]`\]
     /// → the softmax of each row of `x * scale + mask`.
@@ -185,42 +195,15 @@ impl Rope {
 impl Op {
     /// A short name for messages and profiles.
     pub fn name(&self) -> &'static str {
-        match self {
-            Op::Copy => "copy",
-            Op::Binary(Binary::Add) => "add",
-            Op::Binary(Binary::Sub) => "sub",
-            Op::Binary(Binary::Mul) => "mul",
-            Op::Binary(Binary::Div) => "div",
-            Op::Unary(Unary::Affine { .. }) => "affine",
-            Op::Unary(Unary::Clamp { .. }) => "clamp",
-            Op::Unary(Unary::Relu) => "relu",
-            Op::Unary(Unary::Sigmoid) => "sigmoid",
-            Op::Unary(Unary::Silu) => "silu",
-            Op::Unary(Unary::Gelu) => "gelu",
-            Op::Unary(Unary::Tanh) => "tanh",
-            Op::Glu(_) => "glu",
-            Op::RmsNorm { .. } => "rms_norm",
-            Op::LayerNorm { .. } => "layer_norm",
-            Op::MatMul => "matmul",
-            Op::MatMulId => "matmul_id",
-            Op::AddId => "add_id",
-            Op::GetRows => "get_rows",
-            Op::SetRows => "set_rows",
-            Op::Rope(_) => "rope",
-            Op::SoftMax { .. } => "softmax",
-            Op::Attention { .. } => "attention",
-            Op::ArgSort { .. } => "argsort",
-            Op::SumRows => "sum_rows",
-            Op::Pad { .. } => "pad",
-        }
+        if matches!(self, Op::Glu(_)) { "glu" } else { self.description().name }
     }
 
     /// Whether the result may lie exactly on this input. No other overlap is ever allowed.
     pub fn may_overwrite(&self, input: usize) -> bool {
-        match self {
-            Op::Copy | Op::Binary(_) | Op::Unary(_) | Op::Glu(_) => true,
-            Op::RmsNorm { .. } | Op::LayerNorm { .. } | Op::AddId | Op::Rope(_) | Op::SoftMax { .. } => input == 0,
-            _ => false,
+        match self.description().in_place {
+            InPlace::Never => false,
+            InPlace::First => input == 0,
+            InPlace::Any | InPlace::AnyUnlessBroadcast => true,
         }
     }
 }
