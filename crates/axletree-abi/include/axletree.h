@@ -1,4 +1,4 @@
-// Axletree's plugin ABI. Licensed under MIT or Apache-2.0. Generated from src/raw: do not edit.
+// Axletree's plugin ABI. Licensed under MIT or Apache-2.0. Generated from the Rust source: do not edit.
 //
 // A plugin is a shared library that defines axletree_backend_init. The host checks every shape and range, and orders
 // all reads and writes, before it calls the plugin. The plugin in turn promises:
@@ -63,11 +63,138 @@
 #define AXLETREE_TYPE_Q2_0 42 // 64 in 18 bytes
 #define AXLETREE_TYPE_F8_E4M3 43 // 1 in 1 bytes
 
+// The ops. Inputs in brackets are optional.
+
+// `x` -> its values in order, in any shape of the same count. Real types convert; integer types stay.
+#define AXLETREE_OP_COPY 1
+
+// Float `a`, float `b` that broadcasts -> float in `a`'s shape.
+// `a + b`
+#define AXLETREE_OP_ADD 2
+
+// Float `a`, float `b` that broadcasts -> float in `a`'s shape.
+// `a - b`
+#define AXLETREE_OP_SUB 3
+
+// Float `a`, float `b` that broadcasts -> float in `a`'s shape.
+// `a * b`
+#define AXLETREE_OP_MUL 4
+
+// Float `a`, float `b` that broadcasts -> float in `a`'s shape.
+// `a / b`
+#define AXLETREE_OP_DIV 5
+
+// Float `x` -> float in its shape.
+// `x * scale + bias`
+// Reals: scale, bias.
+#define AXLETREE_OP_AFFINE 6
+
+// Float `x` -> float in its shape.
+// `x.min(max).max(min)`
+// Reals: min, max.
+#define AXLETREE_OP_CLAMP 7
+
+// Float `x` -> float in its shape.
+// `max(x, 0)`
+#define AXLETREE_OP_RELU 8
+
+// Float `x` -> float in its shape.
+// `1 / (1 + exp(-x))`
+#define AXLETREE_OP_SIGMOID 9
+
+// Float `x` -> float in its shape.
+// `x * sigmoid(x)`
+#define AXLETREE_OP_SILU 10
+
+// Float `x` -> float in its shape.
+// `x / 2 * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 x^3)))`
+#define AXLETREE_OP_GELU 11
+
+// Float `x` -> float in its shape.
+// `tanh(x)`
+#define AXLETREE_OP_TANH 12
+
+// Float `gate`, float `up` of the same shape -> float in that shape.
+// `silu(gate) * up`
+#define AXLETREE_OP_GLU_SILU 13
+
+// Float `gate`, float `up` of the same shape -> float in that shape.
+// `gelu(gate) * up`
+#define AXLETREE_OP_GLU_GELU 14
+
+// Float `gate`, float `up` of the same shape -> float in that shape.
+// gpt-oss's: `g * sigmoid(alpha * g) * (clamp(up, -limit, limit) + 1)`, where `g = min(gate, limit)`.
+// Reals: alpha, limit.
+#define AXLETREE_OP_GLU_CLAMPED_SILU 15
+
+// F32 `x` -> each row divided by `sqrt(mean(x^2) + eps)`.
+// Reals: eps.
+#define AXLETREE_OP_RMS_NORM 16
+
+// F32 `x` -> each row less its mean, divided by `sqrt(variance + eps)`.
+// Reals: eps.
+#define AXLETREE_OP_LAYER_NORM 17
+
+// Real `w [k, m, a, b]`, float `x [k, n, A, B]` -> F32 `[m, n, A, B]`, the dot products of their rows.
+//
+// `a` divides `A`, and batch `i` uses matrix `i / (A / a)`; likewise `b`. A backend may round `x` to `w`'s
+// precision: to 8 bits in blocks if `w` is quantized.
+#define AXLETREE_OP_MATMUL 18
+
+// Real `w [k, m, experts]`, F32 `x [k, used or 1, n]`, I32 `ids [used, n]` -> F32 `[m, used, n]`: each row of
+// `x` times the matrix that its id names. An id of -1 gives a row of zeros.
+#define AXLETREE_OP_MATMUL_ID 19
+
+// F32 `x [k, used, n]`, F32 `bias [k, experts]`, I32 `ids [used, n]` -> `x` plus the rows that the ids name.
+// An id of -1 adds nothing.
+#define AXLETREE_OP_ADD_ID 20
+
+// `table [k, rows, a, b]`, I32 `ids [n, a, b]` -> F32 `[k, n, a, b]`. An integer table keeps its type.
+#define AXLETREE_OP_GET_ROWS 21
+
+// F32 `x [k, n, A, B]`, I32 or I64 `ids [n, a, b]` that broadcasts -> the named rows of a real result
+// `[k, rows, A, B]`, whose other rows are kept. Of repeated ids, the last wins.
+#define AXLETREE_OP_SET_ROWS 22
+
+// Float `x [d, heads, n, b]`, I32 `positions [n]`, [F32 `factors [dims / 2]` that divide the frequencies]
+// -> `x` with its first `dims` values turned in pairs, which are `(i, i + dims / 2)` if `halves` and otherwise
+// `(2i, 2i + 1)`. Pair `i` turns by `position * base^(-2i / dims) * (scale * (1 - e) + e) / factors[i]` and is
+// multiplied by `magnitude`, where `e = extrapolation * (1 - clamp((i - low) / max(high - low, 0.001), 0, 1))`
+// and `ramp` is `[low, high]`.
+// Reals: base, scale, magnitude, extrapolation, ramp[0], ramp[1].
+// Integers: dims, halves.
+#define AXLETREE_OP_ROPE 23
+
+// F32 `x [k, n, A, B]`, [F16 or F32 `mask [k, n or more, a, b]` that broadcasts], [F32 `sinks [A]`]
+// -> the softmax of each row of `x * scale + mask`.
+//
+// A sink is one more logit, whose share is dropped. A row that is wholly masked gives zeros.
+// Reals: scale.
+#define AXLETREE_OP_SOFTMAX 24
+
+// F32 `q [d, n, heads, B]`, real `k [d, len, groups, b]`, real `v [e, len, groups, b]`,
+// [F16 or F32 `mask [len, n or more, a, c]` that broadcasts], [F32 `sinks [heads]`] -> F32 `[e, heads, n, B]`.
+//
+// Heads share keys as batches share matrices in `MatMul`. Masks and sinks act as in `SoftMax`.
+// Reals: scale, softcap.
+#define AXLETREE_OP_ATTENTION 25
+
+// F32 `x` -> I32 in its shape: each row's indices in the order of its values. Ties keep their order.
+// Integers: descending.
+#define AXLETREE_OP_ARGSORT 26
+
+// F32 `x [k, ..]` -> F32 `[1, ..]`.
+#define AXLETREE_OP_SUM_ROWS 27
+
+// F32 `x` -> `x` with zeros around it.
+// Integers: before[0], before[1], before[2], before[3], after[0], after[1], after[2], after[3].
+#define AXLETREE_OP_PAD 28
+
 // A host loads only plugins of its own major version.
 #define AXLETREE_ABI_MAJOR 1
 
 // Any minor version loads in any other.
-#define AXLETREE_ABI_MINOR 0
+#define AXLETREE_ABI_MINOR 1
 
 // Success. With any other status, write the cause and the remedy into the message.
 #define AXLETREE_OK 0
@@ -122,102 +249,6 @@
 
 // It can, and fast enough to be worth copying weights from the host for.
 #define AXLETREE_SUPPORT_OFFLOAD 2
-
-// x -> its values in order, in any shape of the same count. Real types convert; integer types stay.
-#define AXLETREE_OP_COPY 1
-
-// Float a, float b that broadcasts -> a + b.
-#define AXLETREE_OP_ADD 2
-
-// As ADD -> a - b.
-#define AXLETREE_OP_SUB 3
-
-// As ADD -> a * b.
-#define AXLETREE_OP_MUL 4
-
-// As ADD -> a / b.
-#define AXLETREE_OP_DIV 5
-
-// Float x -> x * scale + bias. Reals: scale, bias.
-#define AXLETREE_OP_AFFINE 6
-
-// Float x -> fmax(fmin(x, max), min). Reals: min, max.
-#define AXLETREE_OP_CLAMP 7
-
-// Float x -> fmax(x, 0).
-#define AXLETREE_OP_RELU 8
-
-// Float x -> 1 / (1 + exp(-x)).
-#define AXLETREE_OP_SIGMOID 9
-
-// Float x -> x * sigmoid(x).
-#define AXLETREE_OP_SILU 10
-
-// Float x -> x / 2 * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 x^3))).
-#define AXLETREE_OP_GELU 11
-
-// Float x -> tanh(x).
-#define AXLETREE_OP_TANH 12
-
-// Float gate, float up of the same shape -> silu(gate) * up.
-#define AXLETREE_OP_GLU_SILU 13
-
-// As GLU_SILU -> gelu(gate) * up.
-#define AXLETREE_OP_GLU_GELU 14
-
-// As GLU_SILU -> g * sigmoid(alpha * g) * (clamp(up, -limit, limit) + 1), where g = fmin(gate, limit).
-// Reals: alpha, limit.
-#define AXLETREE_OP_GLU_CLAMPED_SILU 15
-
-// F32 x -> each row divided by sqrt(mean(x^2) + eps). Reals: eps.
-#define AXLETREE_OP_RMS_NORM 16
-
-// F32 x -> each row less its mean, divided by sqrt(variance + eps). Reals: eps.
-#define AXLETREE_OP_LAYER_NORM 17
-
-// Real `w [k, m, a, b]`, float `x [k, n, A, B]` -> F32 `[m, n, A, B]`, the dot products of their rows. Batch i uses
-// matrix i / (A / a); likewise b. x may be rounded to w's precision: to 8 bits in blocks if w is quantized.
-#define AXLETREE_OP_MATMUL 18
-
-// Real `w [k, m, experts]`, F32 `x [k, used or 1, n]`, I32 `ids [used, n]` -> F32 `[m, used, n]`: each row of x times
-// the matrix that its id names. An id of -1 gives zeros.
-#define AXLETREE_OP_MATMUL_ID 19
-
-// F32 `x [k, used, n]`, F32 `bias [k, experts]`, I32 `ids [used, n]` -> x plus the named rows. -1 adds nothing.
-#define AXLETREE_OP_ADD_ID 20
-
-// `table [k, rows, a, b]`, I32 `ids [n, a, b]` -> F32 `[k, n, a, b]`. An integer table keeps its type.
-#define AXLETREE_OP_GET_ROWS 21
-
-// F32 `x [k, n, A, B]`, I32 or I64 `ids [n, a, b]` that broadcasts -> the named rows of a real result
-// `[k, rows, A, B]`, whose other rows are kept. Of repeated ids, the last wins.
-#define AXLETREE_OP_SET_ROWS 22
-
-// Float `x [d, heads, n, b]`, I32 `positions [n]`, optional F32 `factors [dims / 2]` -> x with its first dims values
-// turned in pairs, which are (i, i + dims / 2) if halves is 1 and otherwise (2i, 2i + 1). Pair i turns by
-// `position * base^(-2i / dims) * (scale * (1 - e) + e) / factors[i]` and is multiplied by magnitude, where
-// e = extrapolation * (1 - clamp((i - low) / fmax(high - low, 0.001), 0, 1)).
-// Reals: base, scale, magnitude, extrapolation, low, high. Integers: dims, halves.
-#define AXLETREE_OP_ROPE 23
-
-// F32 `x [k, n, A, B]`, optional F16 or F32 `mask [k, n or more, a, b]` that broadcasts, optional F32 `sinks [A]`
-// -> the softmax of each row of x * scale + mask. A sink is one more logit, whose share is dropped. A wholly masked
-// row gives zeros. Reals: scale.
-#define AXLETREE_OP_SOFTMAX 24
-
-// F32 `q [d, n, heads, B]`, real `k [d, len, groups, b]`, real `v [e, len, groups, b]`, optional mask and sinks as in
-// SOFTMAX -> F32 `[e, heads, n, B]`. Heads share keys as batches share matrices in MATMUL. Unless softcap is 0, a
-// scaled score s becomes softcap * tanh(s / softcap) before the mask is added. Reals: scale, softcap.
-#define AXLETREE_OP_ATTENTION 25
-
-// F32 x -> I32: each row's indices in the order of its values. Ties keep their order. Integers: descending.
-#define AXLETREE_OP_ARGSORT 26
-
-// F32 `x [k, ..]` -> F32 `[1, ..]`.
-#define AXLETREE_OP_SUM_ROWS 27
-
-// F32 x -> x with zeros around it. Integers: the zeros before each dimension, then those after each.
-#define AXLETREE_OP_PAD 28
 
 // A name and a value that describe a build or a device. A list of them ends with a null name.
 typedef struct AxletreeFeature {
@@ -301,6 +332,9 @@ typedef struct AxletreeNode {
     size_t input_count;
     // It overlaps an input only if the op works value by value or row by row, and then their layouts coincide.
     struct AxletreeTensor output;
+    // Since 1.1: the parameters after the first eight of each kind.
+    float more_reals[24];
+    uint32_t more_integers[24];
 } AxletreeNode;
 
 // Something that computes.

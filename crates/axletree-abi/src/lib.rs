@@ -7,7 +7,6 @@ mod export;
 mod import;
 mod message;
 mod node;
-mod op;
 mod raw;
 mod sized;
 

@@ -3,10 +3,55 @@
 use std::path::Path;
 use std::{env, fs};
 
-use axletree_core::DType;
+use axletree_core::description::{FIRST_PRIVATE_ID, samples};
+use axletree_core::{DType, Op};
 
 fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR"))
+}
+
+/// The documentation of one variant of an enum in the core's `op` module, as C comments.
+fn documentation(source: &str, enumeration: &str, variant: &str) -> String {
+    let lines = source.split_once(&format!("pub enum {enumeration} {{")).unwrap().1.lines();
+    let is_variant = |line: &&str| line.trim().split([' ', '(', ',']).next() == Some(variant);
+    let before: Vec<&str> = lines.take_while(|line| !is_variant(line)).collect();
+    let comments = before.rsplit(|line| !line.starts_with("    ///")).next().unwrap().iter();
+    let text: String = comments.map(|line| format!("{}\n", &line[5..])).collect();
+    // Some C compilers warn of anything but ASCII.
+    let plain = [
+        ("[`Op::", "`"),
+        ("`]", "`"),
+        ("\\", ""),
+        ("→", "->"),
+        ("²", "^2"),
+        ("³", "^3"),
+        ("π", "pi"),
+        ("≤", "<="),
+        ("·", "."),
+    ];
+    plain.into_iter().fold(text, |text, (from, to)| text.replace(from, to))
+}
+
+fn ops() -> String {
+    let source = fs::read_to_string(root().join("../axletree-core/src/op/mod.rs")).unwrap();
+    let mut ops: Vec<Op> = samples().into_iter().map(|sample| sample.op).collect();
+    ops.dedup_by_key(|op| op.description().id);
+    let mut text = String::from("\n\n// The ops. Inputs in brackets are optional.");
+    for op in ops.iter().filter(|op| op.description().id < FIRST_PRIVATE_ID) {
+        let shown = format!("{op:?}");
+        let path: Vec<&str> = shown.split([' ', '(', ')']).collect();
+        text += &format!("\n\n{}", documentation(&source, "Op", path[0]));
+        if matches!(op, Op::Binary(_) | Op::Unary(_) | Op::Glu(_)) {
+            text += &documentation(&source, path[0], path[1]);
+        }
+        for (kind, names) in ["Reals", "Integers"].into_iter().zip(op.parameter_names()) {
+            if !names.is_empty() {
+                text += &format!("// {kind}: {}.\n", names.join(", "));
+            }
+        }
+        text += &format!("#define AXLETREE_OP_{} {}", op.description().name.to_uppercase(), op.description().id);
+    }
+    text
 }
 
 fn generated() -> String {
@@ -16,6 +61,7 @@ fn generated() -> String {
         format!("#define AXLETREE_TYPE_{dtype} {id} // {len} in {bytes} bytes")
     });
     config.after_includes.get_or_insert_default().push_str(&types.collect::<Vec<_>>().join("\n"));
+    config.after_includes.get_or_insert_default().push_str(&ops());
     let mut header = Vec::new();
     let builder = cbindgen::Builder::new().with_config(config).with_src(root().join("src/raw/mod.rs"));
     builder.generate().unwrap().write(&mut header);
@@ -29,6 +75,7 @@ fn generated() -> String {
 #[test]
 fn the_header_is_current() {
     let (path, header) = (root().join("include/axletree.h"), generated());
+    assert!(header.is_ascii());
     if env::var_os("AXLETREE_WRITE_HEADER").is_some() {
         fs::write(&path, &header).unwrap();
     }

@@ -1,4 +1,4 @@
-// The layout and the numbers of version 1.0, on 64-bit systems. Lines may be added here, but never changed.
+// The layout and the numbers of version 1, on 64-bit systems. Lines may be added here, but never changed.
 
 #include <assert.h>
 
@@ -20,6 +20,7 @@ AT(AxletreeTensor, buffer_size, 96); AT(AxletreeTensor, read_only, 104);
 GROWS(AxletreeNode, 208); AT(AxletreeNode, size, 0); AT(AxletreeNode, op, 8); AT(AxletreeNode, temporary, 12);
 AT(AxletreeNode, reals, 16); AT(AxletreeNode, integers, 48); AT(AxletreeNode, inputs, 80);
 AT(AxletreeNode, input_count, 88); AT(AxletreeNode, output, 96);
+AT(AxletreeNode, more_reals, 208); AT(AxletreeNode, more_integers, 304);
 
 GROWS(AxletreeProgram, 24); AT(AxletreeProgram, size, 0); AT(AxletreeProgram, nodes, 8);
 AT(AxletreeProgram, node_count, 16);

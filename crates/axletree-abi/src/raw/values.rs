@@ -56,6 +56,9 @@ pub struct AxletreeNode {
     pub input_count: usize,
     /// It overlaps an input only if the op works value by value or row by row, and then their layouts coincide.
     pub output: AxletreeTensor,
+    /// Since 1.1: the parameters after the first eight of each kind.
+    pub more_reals: [f32; 24],
+    pub more_integers: [u32; 24],
 }
 
 /// Nodes to run in order. A later node may reuse any memory.

@@ -18,7 +18,7 @@ pub(super) struct Expansion {
 impl Expansion {
     pub(super) fn of(hardware: &Hardware, node: &Node) -> Result<Expansion> {
         let mut expansion = Expansion::default();
-        if rules::is_idle(node) {
+        if node.does_nothing() {
             return Ok(expansion);
         }
         rules::check(hardware, node)?;

@@ -4,10 +4,10 @@
 
 use std::collections::HashMap;
 
+use axletree_core::description::RESULT;
 use axletree_core::{DType, Error, ErrorKind, Layout, Node, Op, Operand, Result};
 
 use super::graph::Buffers;
-use super::rules;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Meaning {
@@ -26,16 +26,18 @@ pub(super) struct Indices {
 
 impl Indices {
     pub(super) fn of(node: &Node) -> Option<Indices> {
-        let shape = |input: usize| node.inputs()[input].layout.shape();
-        let (input, count, meaning) = match node.op() {
-            _ if rules::is_idle(node) => return None,
-            Op::GetRows => (1, shape(0)[1], Meaning::Lookup),
-            Op::SetRows => (1, node.output().layout.shape()[1], Meaning::Store),
-            Op::MatMulId => (2, shape(0)[2], Meaning::Expert),
-            Op::AddId => (2, shape(1)[1], Meaning::Expert),
-            _ => return None,
+        let indices = node.op().description().indices.filter(|_| !node.does_nothing())?;
+        let (table, axis) = indices.of;
+        let meaning = match (table, indices.may_skip) {
+            (RESULT, _) => Meaning::Store,
+            (_, true) => Meaning::Expert,
+            (_, false) => Meaning::Lookup,
         };
-        Some(Indices { operand: node.inputs()[input], count, meaning })
+        Some(Indices {
+            operand: node.inputs()[indices.input],
+            count: node.operand(table)?.layout.shape()[axis],
+            meaning,
+        })
     }
 
     /// Whether ggml can be given them as they are now. One that is out of range is an error.

@@ -7,10 +7,10 @@ use axletree_core::{Binary, Glu, Layout, Node, Op, Operand, Result, Unary};
 
 use super::api::{Api, Handle, Raw};
 use super::declined;
-use crate::abi::ContextParameters;
+use crate::abi::{ContextParameters, MAX_SOURCES};
 
-/// Five inputs and a result.
-pub(super) const TENSORS_PER_NODE: usize = 6;
+/// The inputs and a result.
+pub(super) const TENSORS_PER_NODE: usize = MAX_SOURCES + 1;
 
 /// `GGML_PREC_F32`
 const SUM_IN_F32: c_int = 10;
@@ -49,11 +49,11 @@ impl Context {
 
     /// The op for a step of an [`Expansion`](super::expand::Expansion), over the tensors that `place` gives.
     pub(super) fn lower(&self, step: &Node, mut place: impl FnMut(&Operand) -> Result<Raw>) -> Result<Raw> {
-        let mut inputs = [Raw::NONE; 5];
+        let mut inputs = [Raw::NONE; MAX_SOURCES];
         for (tensor, input) in inputs.iter_mut().zip(step.inputs()) {
             *tensor = place(input)?;
         }
-        let (api, context, [a, b, c, d, e]) = (&self.api, self.handle, inputs);
+        let (api, context, [a, b, c, d, e, ..]) = (&self.api, self.handle, inputs);
         // SAFETY: the tensors are alive, and an expansion's steps meet all that these constructors assert.
         unsafe {
             Ok(match *step.op() {
@@ -104,7 +104,7 @@ impl Context {
                 Op::Pad { before: [b0, b1, b2, b3], after: [a0, a1, a2, a3] } => {
                     (api.pad_ext)(context, a, b0, a0, b1, a1, b2, a2, b3, a3)
                 }
-                _ => return Err(declined("ggml has no such op")),
+                _ => return Err(declined("this op is not passed on to ggml's backends")),
             })
         }
     }

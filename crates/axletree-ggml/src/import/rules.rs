@@ -8,11 +8,6 @@ use axletree_core::{Glu, Layout, Node, Op, Result, Unary};
 use super::declined;
 use super::device::Hardware;
 
-/// Whether the node leaves all memory as it is.
-pub(super) fn is_idle(node: &Node) -> bool {
-    node.output().layout.is_empty() || (*node.op() == Op::SetRows && node.inputs()[0].layout.is_empty())
-}
-
 /// Declines what no arrangement of the operands would make safe, or give our meaning.
 pub(super) fn check(hardware: &Hardware, node: &Node) -> Result<()> {
     let api = &hardware.api;
