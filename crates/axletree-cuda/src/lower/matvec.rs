@@ -6,7 +6,7 @@ use axletree_core::{Binary, DType, Layout, Op, Operand};
 
 use super::params::{Function, Matvec, Product, View};
 use super::products::Source;
-use super::{Launch, Lowering, coincide};
+use super::{Launch, Lowering};
 use crate::gpu::Card;
 use crate::repack::Placement;
 use crate::source::Module;
@@ -145,13 +145,13 @@ impl<'a> Lowering<'a> {
         if !is_plain || [a, b, out].iter().any(|operand| operand.layout.dtype() != DType::F32) {
             return None;
         }
-        let maker = |operand| {
-            let makes = |member: &Member| coincide(member.out, operand) && self.is_read_only_by(member.node, index);
+        let maker = |input| {
+            let makes = |member: &Member| self.program.sole_source(index, input) == Some(member.node);
             group.members.iter().position(|member| member.addend.is_none() && makes(member))
         };
         match node.op() {
             Op::Binary(Binary::Add) => {
-                let (member, addend) = maker(a).map(|member| (member, b)).or_else(|| Some((maker(b)?, a)))?;
+                let (member, addend) = maker(0).map(|member| (member, b)).or_else(|| Some((maker(1)?, a)))?;
                 let (member, shape) = (&mut group.members[member], out.layout.shape());
                 let repeats_simply =
                     addend.layout.shape().into_iter().zip(shape).all(|(len, full)| len == 1 || len == full);
@@ -159,7 +159,7 @@ impl<'a> Lowering<'a> {
                     .then(|| (member.out, member.addend) = (out, Some(addend)))
             }
             Op::Glu(_) if group.members.len() == 2 => {
-                let [gate, up] = [maker(a)?, maker(b)?].map(|member| group.members[member]);
+                let [gate, up] = [maker(0)?, maker(1)?].map(|member| group.members[member]);
                 let alike =
                     (gate.w.layout.dtype(), gate.w.layout.shape()) == (up.w.layout.dtype(), up.w.layout.shape());
                 (alike && gate.node != up.node).then(|| {
@@ -179,7 +179,7 @@ impl<'a> Lowering<'a> {
                 .iter()
                 .filter(|other| other.node != writer.node)
                 .flat_map(|other| [Some(other.out), other.addend]);
-            let own_addend = writer.addend.filter(|addend| !coincide(addend, writer.out));
+            let own_addend = writer.addend.filter(|addend| !addend.coincides_with(writer.out));
             let matrices = group.members.iter().map(|member| Some(member.w));
             let mut touched =
                 [Some(source.x), source.other, own_addend].into_iter().chain(matrices).chain(others).flatten();

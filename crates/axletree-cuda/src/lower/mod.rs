@@ -116,9 +116,7 @@ pub(crate) fn lower(card: &Card, abilities: Abilities, program: &Program, worksp
     let (mut steps, mut start) = (Vec::new(), 0);
     while start < program.nodes().len() {
         let end = lowering.group(start);
-        let may_fault = program.nodes()[start..end]
-            .iter()
-            .any(|node| matches!(node.op(), Op::GetRows | Op::SetRows | Op::MatMulId | Op::AddId));
+        let may_fault = program.nodes()[start..end].iter().any(|node| node.op().description().indices.is_some());
         steps.extend(lowering.works.drain(..).map(|work| Step { work, nodes: start..end, may_fault }));
         start = end;
     }
@@ -137,7 +135,7 @@ impl<'a> Lowering<'a> {
     /// Lowers the node at `start` with any that can be fused into it, and returns the index after them.
     fn group(&mut self, start: usize) -> usize {
         let node = &self.program.nodes()[start];
-        if does_nothing(node) {
+        if node.does_nothing() {
             return start + 1;
         }
         if let Some(end) = self.products(start) {
@@ -154,12 +152,7 @@ impl<'a> Lowering<'a> {
 
     /// A node after the first of a group, if it can join one.
     fn follower(&self, index: usize) -> Option<&'a Node> {
-        self.program.nodes().get(index).filter(|node| self.card.tuning.fuse == 1 && !does_nothing(node))
-    }
-
-    /// Whether `reader` alone reads the result of `writer`, once, so that it need not be stored.
-    fn is_read_only_by(&self, writer: usize, reader: usize) -> bool {
-        self.program.readers(writer) == Some(&[reader])
+        self.program.nodes().get(index).filter(|node| self.card.tuning.fuse == 1 && !node.does_nothing())
     }
 
     fn view(&self, operand: &Operand) -> View {
@@ -184,12 +177,4 @@ impl<'a> Lowering<'a> {
         let threads = items.max(1).next_multiple_of(self.card.warp_size).min(THREADS);
         self.launch(Launch::new(Module::General, name, [rows, 1], threads, parameters));
     }
-}
-
-fn does_nothing(node: &Node) -> bool {
-    if *node.op() == Op::SetRows { node.inputs()[0].layout.is_empty() } else { node.output().layout.is_empty() }
-}
-
-fn coincide(a: &Operand, b: &Operand) -> bool {
-    a.buffer == b.buffer && a.layout.coincides_with(&b.layout)
 }

@@ -3,7 +3,7 @@
 use axletree_core::{DType, Node, Op, Operand};
 
 use super::params::{Function, Gemm, View};
-use super::{Launch, Lowering, coincide, dense, matvec};
+use super::{Launch, Lowering, dense, matvec};
 use crate::gpu::Card;
 use crate::source::Module;
 
@@ -68,16 +68,14 @@ impl<'a> Lowering<'a> {
         let route = self.route(head);
         let shares = |index: &usize| {
             self.follower(*index).is_some_and(|other| {
-                [head.op(), other.op()] == [&Op::MatMul; 2]
-                    && coincide(&other.inputs()[1], x)
-                    && self.route(other) == route
+                *head.op() == Op::MatMul && self.program.multiply_one_input(first, *index) && self.route(other) == route
             })
         };
         let end = (first + 1..).take(matvec::MAX_PRODUCTS - 1).take_while(shares).last().unwrap_or(first) + 1;
         if first > start {
             let is_consumed =
                 self.program.readers(first - 1).is_some_and(|readers| readers.iter().copied().eq(first..end));
-            if !is_consumed || !coincide(&head.inputs()[1], x) || x.layout.dtype() != DType::F32 {
+            if !is_consumed || !head.inputs()[1].coincides_with(x) || x.layout.dtype() != DType::F32 {
                 return None;
             }
         }

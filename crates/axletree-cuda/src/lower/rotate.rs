@@ -3,7 +3,7 @@
 use axletree_core::{Node, Op, Operand};
 
 use super::params::{Rotate, Rotation, View};
-use super::{Launch, Lowering, THREADS, coincide, same_rope};
+use super::{Launch, Lowering, THREADS, same_rope};
 use crate::source::Module;
 
 const MAX_JOBS: usize = 3;
@@ -79,7 +79,7 @@ impl Lowering<'_> {
     fn store_into_cache(&self, job: &mut Job, index: usize) -> bool {
         let node = &self.program.nodes()[index];
         let is_its_store =
-            *node.op() == Op::SetRows && job.open_rope.is_some_and(|rope| self.is_read_only_by(rope, index));
+            *node.op() == Op::SetRows && job.open_rope.is_some_and(|rope| self.program.readers(rope) == Some(&[index]));
         let Some(out) = is_its_store.then(|| self.cache_by_head(&job.write, node)).flatten() else { return false };
         job.rotation = Rotation { out, ids: self.view(&node.inputs()[1]), ..job.rotation };
         job.reads.push(node.inputs()[1]);
@@ -90,7 +90,7 @@ impl Lowering<'_> {
     /// The cache as `[values, heads, rows]`, if `store` takes all of `turned` by head or by token.
     fn cache_by_head(&self, turned: &Operand, store: &Node) -> Option<View> {
         let ([len, heads, tokens, batches], cache) = (turned.layout.shape(), self.view(store.output()));
-        let is_stored = |layout| coincide(&store.inputs()[0], &Operand { layout, ..*turned });
+        let is_stored = |layout| store.inputs()[0].coincides_with(&Operand { layout, ..*turned });
         if turned.layout.permute(SWAP).is_ok_and(is_stored) {
             return Some(cache.permuted(SWAP));
         }
@@ -105,7 +105,7 @@ impl Lowering<'_> {
     fn are_independent(&self, jobs: &[Job]) -> bool {
         jobs.iter().enumerate().all(|(writer, Job { write, open_rope, .. })| {
             jobs.iter().enumerate().all(|(other, job)| {
-                let in_place = writer == other && open_rope.is_some() && coincide(&job.reads[0], write);
+                let in_place = writer == other && open_rope.is_some() && job.reads[0].coincides_with(write);
                 let mut touched =
                     job.reads[usize::from(in_place)..].iter().chain((writer != other).then_some(&job.write));
                 touched.all(|operand| !self.program.overlap(operand, write))

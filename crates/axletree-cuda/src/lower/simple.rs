@@ -3,7 +3,7 @@
 use axletree_core::{Binary, DType, Layout, Node, Op, Operand};
 
 use super::params::{AddId, Function, Indexed, Map, Pad, Rows, View};
-use super::{Launch, Lowering, coincide};
+use super::{Launch, Lowering};
 use crate::repack::Placement;
 use crate::source::Module;
 
@@ -20,12 +20,8 @@ impl<'a> Lowering<'a> {
     /// The vector that the norm at `index` is then multiplied by, if the two can be one step.
     pub(super) fn norm_weight(&self, index: usize) -> Option<(&'a Operand, &'a Node)> {
         let (normed, next) = (self.program.nodes()[index].output(), self.follower(index + 1)?);
-        let [first, weight] = next.inputs() else { return None };
-        let fuses = *next.op() == Op::Binary(Binary::Mul)
-            && self.is_read_only_by(index, index + 1)
-            && coincide(first, normed)
-            && weight.layout.shape() == [normed.layout.shape()[0], 1, 1, 1];
-        fuses.then_some((weight, next))
+        let weight = self.program.epilogue_operand(index, index + 1, Binary::Mul)?;
+        (weight.layout.shape() == [normed.layout.shape()[0], 1, 1, 1]).then_some((weight, next))
     }
 
     pub(super) fn norm(&mut self, index: usize) -> usize {
@@ -33,7 +29,7 @@ impl<'a> Lowering<'a> {
         let x = &node.inputs()[0];
         let fused = self.norm_weight(index).filter(|(weight, mul)| {
             let apart = |input| !self.program.overlap(input, mul.output());
-            apart(weight) && (apart(x) || coincide(x, mul.output()))
+            apart(weight) && (apart(x) || x.coincides_with(mul.output()))
         });
         let (amount, variant) = match *node.op() {
             Op::LayerNorm { eps } => (eps, 1),

@@ -15,7 +15,7 @@ struct Run<'a> {
 /// A launch for several nodes from `first` on, and how many they are.
 pub(super) fn fuse(program: &Program, cut: &[Vec<Piece>], first: usize, target: &Target) -> Option<(usize, Launch)> {
     let whole = cut[first..].iter().take(3).map_while(|pieces| match pieces.as_slice() {
-        [piece] if !piece.output.layout.is_empty() => Some(piece),
+        [piece] => Some(piece),
         _ => None,
     });
     let run = Run { program, first, pieces: whole.collect() };
@@ -27,35 +27,26 @@ pub(super) fn fuse(program: &Program, cut: &[Vec<Piece>], first: usize, target: 
 }
 
 impl Run<'_> {
-    /// Which input of `reader` is the result of `node`, if nothing else needs that result.
     fn sole_use(&self, node: usize, reader: usize) -> Option<usize> {
-        let result = &self.pieces[node].output;
-        let is_result = |input: &Operand| input.buffer == result.buffer && input.layout.coincides_with(&result.layout);
-        let input = self.pieces.get(reader)?.inputs.iter().position(is_result)?;
-        (self.program.readers(self.first + node)? == [self.first + reader]).then_some(input)
+        self.program.sole_use(self.first + node, self.first + reader)
     }
 
-    /// The second node's other input, if it is this op on the first node's result and keeps its shape.
+    /// The second node's other input, if it is this op on the first node's result.
     fn other_operand(&self, op: Binary) -> Option<&Operand> {
-        let (input, next) = (self.sole_use(0, 1)?, self.pieces[1]);
-        let fits = next.op == Op::Binary(op) && next.output.layout.shape() == self.pieces[0].output.layout.shape();
-        fits.then(|| &next.inputs[1 - input])
-    }
-
-    fn overlaps<'a>(&self, output: &Operand, others: impl IntoIterator<Item = &'a Operand>) -> bool {
-        others.into_iter().any(|other| self.program.overlap(output, other))
+        self.pieces.get(1).and(self.program.epilogue_operand(self.first, self.first + 1, op))
     }
 
     fn norm_with_gain(&self) -> Option<(usize, Launch)> {
         let (gain, norm, output) = (self.other_operand(Binary::Mul)?, self.pieces[0], &self.pieces[1].output);
         let in_place = output.layout.coincides_with(&norm.inputs[0].layout);
-        (in_place || !self.overlaps(output, &norm.inputs)).then(|| (2, simple::norm(norm, output).reads("gain", gain)))
+        (in_place || !self.program.overlaps_any(output, &norm.inputs))
+            .then(|| (2, simple::norm(norm, output).reads("gain", gain)))
     }
 
     fn product_with_sum(&self, target: &Target) -> Option<(usize, Launch)> {
         let (addend, product, output) = (self.other_operand(Binary::Add)?, self.pieces[0], self.pieces[1].output);
         let launch = || products::product(&Piece { output, ..product.clone() }, target).reads("addend", addend);
-        (!self.overlaps(&output, &product.inputs)).then(|| (2, launch()))
+        (!self.program.overlaps_any(&output, &product.inputs)).then(|| (2, launch()))
     }
 
     /// The first nodes that are products of the same few tokens, and independent of each other.
@@ -63,10 +54,10 @@ impl Run<'_> {
         let first = self.pieces[0];
         let is_like = |&(index, piece): &(usize, &&Piece)| {
             let is_apart = |earlier: &&Piece| {
-                !self.overlaps(&earlier.output, piece.inputs.iter().chain([&piece.output]))
-                    && !self.overlaps(&piece.output, &earlier.inputs)
+                !self.program.overlaps_any(&earlier.output, piece.inputs.iter().chain([&piece.output]))
+                    && !self.program.overlaps_any(&piece.output, &earlier.inputs)
             };
-            piece.op == Op::MatMul && piece.inputs[1] == first.inputs[1] && self.pieces[..index].iter().all(is_apart)
+            self.program.multiply_one_input(self.first, self.first + index) && self.pieces[..index].iter().all(is_apart)
         };
         let count = if products::has_few_tokens(first) {
             self.pieces.iter().enumerate().take_while(is_like).count()
@@ -90,7 +81,7 @@ impl Run<'_> {
             [0, 1] => (a, b),
             _ => (b, a),
         };
-        if self.overlaps(output, a.inputs.iter().chain(&b.inputs)) {
+        if self.program.overlaps_any(output, a.inputs.iter().chain(&b.inputs)) {
             return None;
         }
         let launch = products::matvec(&up.inputs[1], &[(&up.inputs[0], output)]).runs("gate", &gate.inputs[0]);

@@ -28,7 +28,9 @@ pub(crate) struct Target {
 }
 
 pub(crate) fn lower(program: &Program, target: &Target) -> Result<Vec<Launch>> {
-    let cut = program.nodes().iter().map(|node| Piece::of(node).cut(target.max_binding)).collect::<Result<Vec<_>>>()?;
+    let pieces =
+        |node: &Node| if node.does_nothing() { Ok(Vec::new()) } else { Piece::of(node).cut(target.max_binding) };
+    let cut = program.nodes().iter().map(pieces).collect::<Result<Vec<_>>>()?;
     let mut launches = Vec::new();
     let mut first = 0;
     while first < cut.len() {
@@ -48,10 +50,7 @@ pub(crate) fn lower(program: &Program, target: &Target) -> Result<Vec<Launch>> {
 }
 
 fn alone(piece: &Piece, target: &Target) -> Vec<Launch> {
-    // Rows that are to be written to an empty cache still have ids, which are all bad.
-    let work = if piece.op == Op::SetRows { &piece.inputs[0] } else { &piece.output };
     match piece.op {
-        _ if work.layout.is_empty() => Vec::new(),
         Op::MatMul => vec![products::product(piece, target)],
         Op::MatMulId => vec![products::experts(piece)],
         Op::Attention { scale, softcap } => attention::launches(piece, scale, softcap),

@@ -2,14 +2,13 @@
 
 use std::ops::Range;
 
+use axletree_core::description::{Axis, Cut, RESULT};
 use axletree_core::{Error, ErrorKind, Layout, Node, Op, Operand, Result};
 
 use crate::card::ALIGNMENT;
 
 /// More than this means strides that no cut helps with.
 const MAX_PIECES: usize = 1 << 12;
-/// Stands for the result, among the indices of inputs.
-const OUT: usize = usize::MAX;
 
 /// A node, or a part of one.
 #[derive(Clone, Debug)]
@@ -32,39 +31,13 @@ struct Tie {
 }
 
 /// The operand and dimension that an op's ids index.
-fn table(op: &Op) -> Option<(usize, usize)> {
-    match op {
-        Op::GetRows => Some((0, 1)),
-        Op::SetRows => Some((OUT, 1)),
-        Op::MatMulId => Some((0, 2)),
-        Op::AddId => Some((1, 1)),
-        _ => None,
-    }
+fn table(op: &Op) -> Option<Axis> {
+    op.description().indices.map(|indices| indices.of)
 }
 
-/// The dimensions that go with one of the op's own, if it can be cut there.
-fn ties(op: &Op, axis: usize) -> Vec<Tie> {
-    let (repeated, shared): (&[(usize, usize)], &[usize]) = match (op, axis) {
-        (Op::Copy | Op::Unary(_) | Op::Binary(_) | Op::Glu(_), _) => (&[(OUT, axis), (0, axis), (1, axis)], &[]),
-        (Op::MatMul | Op::MatMulId, 0) => (&[(OUT, 0), (0, 1)], &[]),
-        (Op::Pad { .. }, _) | (_, 0) => (&[], &[]),
-        (Op::MatMul, 1) => (&[(OUT, 1), (1, 1)], &[]),
-        (Op::MatMul, _) => (&[(OUT, axis), (1, axis)], &[0]),
-        (Op::MatMulId, _) => (&[(OUT, axis), (1, axis), (2, axis - 1)], &[]),
-        (Op::AddId, _) => (&[(OUT, axis), (0, axis), (2, axis - 1)], &[]),
-        (Op::GetRows, 1) => (&[(OUT, 1), (1, 0)], &[]),
-        (Op::SetRows, 1) => (&[(0, 1), (1, 0)], &[]),
-        (Op::GetRows | Op::SetRows, _) => (&[(OUT, axis), (0, axis), (1, axis - 1)], &[]),
-        (Op::Rope(_), 2) => (&[(OUT, 2), (0, 2), (1, 0)], &[]),
-        (Op::SoftMax { .. }, 2) => (&[(OUT, 2), (0, 2), (1, 2), (2, 0)], &[]),
-        (Op::SoftMax { .. }, _) => (&[(OUT, axis), (0, axis), (1, axis)], &[]),
-        (Op::Attention { .. }, 1) => (&[(0, 1), (OUT, 2), (3, 1)], &[]),
-        (Op::Attention { .. }, 2) => (&[(0, 2), (OUT, 1), (3, 2), (4, 0)], &[1, 2]),
-        (Op::Attention { .. }, _) => (&[(0, 3), (OUT, 3), (3, 3)], &[1, 2]),
-        _ => (&[(OUT, axis), (0, axis)], &[]),
-    };
-    let repeated = repeated.iter().map(|&(operand, axis)| Tie { operand, axis, is_shared: false });
-    repeated.chain(shared.iter().map(|&operand| Tie { operand, axis, is_shared: true })).collect()
+fn ties(cut: &Cut) -> Vec<Tie> {
+    let tie = |is_shared| move |&(operand, axis): &Axis| Tie { operand, axis, is_shared };
+    cut.repeated.iter().map(tie(false)).chain(cut.shared.iter().map(tie(true))).collect()
 }
 
 impl Piece {
@@ -77,10 +50,8 @@ impl Piece {
                 Layout::strided(layout.dtype(), layout.shape(), layout.strides(), layout.offset()).unwrap_or(*layout);
         }
         // A mask's spare rows are never read.
-        let (mask, queries) = (if matches!(op, Op::SoftMax { .. }) { 1 } else { 3 }, piece.inputs[0].layout.shape()[1]);
-        if let (Op::SoftMax { .. } | Op::Attention { .. }, Some(Operand { layout, .. })) =
-            (op, piece.inputs.get_mut(mask))
-        {
+        let queries = piece.inputs[0].layout.shape()[1];
+        if let Some(Operand { layout, .. }) = op.description().mask.and_then(|mask| piece.inputs.get_mut(mask)) {
             *layout = layout.slice(1, 0..queries).unwrap_or(*layout);
         }
         // Both sides of a copy take one shape if either is free to.
@@ -118,15 +89,15 @@ impl Piece {
     }
 
     fn operands(&self) -> impl Iterator<Item = (usize, &Operand)> {
-        self.inputs.iter().enumerate().chain([(OUT, &self.output)])
+        self.inputs.iter().enumerate().chain([(RESULT, &self.output)])
     }
 
     fn extent(&self, operand: usize, axis: usize) -> Option<usize> {
-        Some(if operand == OUT { &self.output } else { self.inputs.get(operand)? }.layout.shape()[axis])
+        Some(if operand == RESULT { &self.output } else { self.inputs.get(operand)? }.layout.shape()[axis])
     }
 
     fn slice(&mut self, operand: usize, axis: usize, range: Range<usize>) -> Option<()> {
-        let layout = &mut if operand == OUT { &mut self.output } else { &mut self.inputs[operand] }.layout;
+        let layout = &mut if operand == RESULT { &mut self.output } else { &mut self.inputs[operand] }.layout;
         layout.slice(axis, range).ok().map(|part| *layout = part)
     }
 
@@ -144,7 +115,7 @@ impl Piece {
         if self.op == Op::Copy && self.inputs[0].layout.shape() != self.output.layout.shape() {
             return None;
         }
-        let mut choices = (0..4).map(|own| ties(&self.op, own));
+        let mut choices = self.op.description().cuts.iter().map(ties);
         let ties = choices.find(|ties| ties.iter().any(|tie| (tie.operand, tie.axis) == (operand, axis)))?;
         let ties: Vec<(Tie, usize)> =
             ties.into_iter().filter_map(|tie| Some((tie, self.extent(tie.operand, tie.axis)?))).collect();
