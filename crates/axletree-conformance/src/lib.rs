@@ -23,6 +23,7 @@
 //! | `exp`, `tanh`, `sin` and `cos` | 2⁻²⁰; for a rotation, also 2⁻²³ of the position |
 //! | Products and attention over F16 or BF16 | the other operand rounded to that type |
 //! | Products and attention over a quantized type | the other operand rounded to 8 bits in blocks of 32, or of 256 if the type's own blocks are that long |
+//! | Any other op | what moving each input by 2⁻²⁰ of itself does to the result |
 //! | Storing as a quantized type | an occasional neighbouring code |
 //!
 //! Bytes outside the results must not change. They hold NaNs, so that stray reads show too.

@@ -14,6 +14,8 @@ const FUNCTION: f64 = 1.0 / (1 << 20) as f64;
 const UNDERFLOW: f64 = 1e-35;
 /// Half the gap between subnormal F16 numbers.
 const HALF_UNDERFLOW: f64 = 1.0 / (1 << 25) as f64;
+/// Enough that the estimate of a value's noise is never far too low.
+const PERTURBATIONS: usize = 6;
 /// The noise of a product is summed over groups of this many values, which is cheaper than the product itself.
 const GROUP: usize = 32;
 
@@ -23,11 +25,15 @@ pub(crate) fn of_node(node: &Node, inputs: &[View], carried: &[View], results: &
     let model = Model { op, inputs, carried, results, shape: output.shape() };
     let noise = match *op {
         Op::Copy | Op::GetRows | Op::SetRows | Op::Pad { .. } => model.moved(output.dtype())?,
-        Op::ArgSort { .. } => vec![0.0; results.len()],
+        _ if output.dtype().is_integer() => vec![0.0; results.len()],
         Op::Binary(_) | Op::Unary(_) | Op::Glu(_) | Op::AddId => model.value_by_value()?,
         Op::MatMul | Op::MatMulId => model.product()?,
         Op::Attention { scale, softcap } => model.attention(scale, softcap),
-        _ => model.row_by_row(),
+        Op::RmsNorm { .. } | Op::LayerNorm { .. } | Op::SoftMax { .. } | Op::SumRows | Op::Rope(_) => {
+            model.row_by_row()
+        }
+        // No op needs a model of its own: those above are only tighter, or allow for rounded activations.
+        _ => model.perturbed()?,
     };
     Ok(if crate::reference::only_moves(node) { noise } else { stored_as(output.dtype(), noise, results) })
 }
@@ -82,15 +88,37 @@ impl Model<'_> {
 
     /// The results with the first two inputs moved by these multiples of their noise.
     fn nudged(&self, multiples: [f64; 2]) -> Result<Vec<f64>> {
-        let moved = self.inputs.iter().zip(self.carried).zip(multiples).map(|((input, carried), multiple)| {
+        self.evaluate_moved(|input, value, noise| value + multiples.get(input).unwrap_or(&0.0) * noise)
+    }
+
+    /// The results with each real value replaced by `change(input, value, noise)`.
+    fn evaluate_moved(&self, mut change: impl FnMut(usize, f64, f64) -> f64) -> Result<Vec<f64>> {
+        let moved = self.inputs.iter().zip(self.carried).enumerate().map(|(index, (input, carried))| {
             let pairs = input.values().into_iter().zip(carried.values());
-            encode(DType::F32, &pairs.map(|(value, noise)| value + multiple * noise).collect::<Vec<_>>())
+            encode(DType::F32, &pairs.map(|(value, noise)| change(index, value, noise)).collect::<Vec<_>>())
         });
         let (moved, mut inputs): (Vec<Vec<u8>>, _) = (moved.collect(), self.inputs.to_vec());
-        for (input, bytes) in inputs.iter_mut().zip(&moved) {
+        for (input, bytes) in inputs.iter_mut().zip(&moved).filter(|(input, _)| !input.dtype().is_integer()) {
             *input = View { layout: Layout::new(DType::F32, &input.shape())?, bytes };
         }
         evaluate(self.op, &inputs, self.shape)
+    }
+
+    /// A backend may give the exact result for inputs that are each off by a function's rounding, or by their noise.
+    fn perturbed(&self) -> Result<Vec<f64>> {
+        let relative = if self.op.description().is_exact { 0.0 } else { FUNCTION };
+        let (mut rng, exact) = (fastrand::Rng::with_seed(1), evaluate(self.op, self.inputs, self.shape)?);
+        let mut squares: Vec<f64> =
+            exact.iter().map(|value| (relative * value).powi(2) * PERTURBATIONS as f64).collect();
+        for _ in 0..PERTURBATIONS {
+            let moved = self.evaluate_moved(|_, value, noise| {
+                let offset = noise.hypot(relative * value) * if rng.bool() { 1.0 } else { -1.0 };
+                if value.is_finite() { value + offset } else { value }
+            })?;
+            squares.iter_mut().zip(moved).zip(&exact).for_each(|((sum, moved), exact)| *sum += (moved - exact).powi(2));
+        }
+        let noise = |sum: &f64| if sum.is_finite() { (sum / PERTURBATIONS as f64).sqrt() } else { 0.0 };
+        Ok(squares.iter().map(|sum| noise(sum) + if relative > 0.0 { UNDERFLOW } else { 0.0 }).collect())
     }
 
     fn row_by_row(&self) -> Vec<f64> {

@@ -1,7 +1,8 @@
 //! Ops that work value by value: arithmetic, activations, gates and copies.
 
 use axletree_core::DType::{self, F16, F32, I32, I64};
-use axletree_core::{Binary, Glu, Op, Operand, Unary};
+use axletree_core::description::samples;
+use axletree_core::{Op, Operand};
 
 use super::{AWKWARD, Cases, FLOATS, SHAPES, STRIDED, encodable_types, named, real_types, row_len};
 use crate::trial::Form::{self, Dense, Gapped};
@@ -11,18 +12,17 @@ use crate::trial::{Trial, view};
 const EXTREMES: [f64; 13] = [0.0, 1e-30, 1e-6, 0.5, 7.0, 11.0, 20.0, 45.0, 87.0, 89.0, 200.0, 7e4, 1e12];
 
 pub(super) fn add(cases: &mut Cases) {
-    for kind in [Binary::Add, Binary::Sub, Binary::Mul, Binary::Div] {
-        let op = Op::Binary(kind);
+    let ops = || samples().into_iter().map(|sample| sample.op);
+    for op in ops().filter(|op| matches!(op, Op::Binary(_))) {
         common(cases, op.name(), op, 2);
         broadcasts(cases, op);
     }
-    let (affine, clamp) = (Unary::Affine { scale: -1.75, bias: 0.3 }, Unary::Clamp { min: -0.5, max: 1.25 });
-    for kind in [affine, clamp, Unary::Relu, Unary::Sigmoid, Unary::Silu, Unary::Gelu, Unary::Tanh] {
-        common(cases, Op::Unary(kind).name(), Op::Unary(kind), 1);
-    }
-    let clamped = Glu::ClampedSilu { alpha: 1.702, limit: 2.5 };
-    for (name, kind) in [("glu/Silu", Glu::Silu), ("glu/Gelu", Glu::Gelu), ("glu/ClampedSilu", clamped)] {
-        common(cases, name, Op::Glu(kind), 2);
+    ops().filter(|op| matches!(op, Op::Unary(_))).for_each(|op| common(cases, op.name(), op, 1));
+    for op in ops() {
+        let Op::Glu(kind) = op else { continue };
+        let name = format!("glu/{kind:?}");
+        let name = name.split(' ').next().unwrap_or_default();
+        common(cases, name, op, 2);
         cases.trial(format!("{name}/halves_of_one_tensor"), move |t| {
             let both = t.scaled(Dense, F32, &[2 * 72, 5], 4.0);
             t.apply(Op::Glu(kind), &[0..72, 72..144].map(|half| view(both, |both| both.slice(0, half))))

@@ -7,6 +7,7 @@ mod indexed;
 mod matmul;
 mod memory;
 mod rows;
+mod samples;
 mod streams;
 
 use axletree_core::DType;
@@ -45,9 +46,17 @@ impl Cases {
 
 pub(crate) fn all() -> Vec<Case> {
     let mut cases = Cases::default();
-    for add in
-        [memory::add, streams::add, elementwise::add, rows::add, indexed::add, matmul::add, attention::add, chains::add]
-    {
+    for add in [
+        memory::add,
+        streams::add,
+        elementwise::add,
+        rows::add,
+        indexed::add,
+        matmul::add,
+        attention::add,
+        chains::add,
+        samples::add,
+    ] {
         add(&mut cases);
     }
     cases.0

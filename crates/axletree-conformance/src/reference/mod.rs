@@ -7,7 +7,7 @@ pub(crate) mod view;
 
 use std::time::Instant;
 
-use axletree_core::{Error, Layout, Node, Op, Result, RunOptions, Support};
+use axletree_core::{Error, Layout, Node, Result, RunOptions, Support};
 pub use device::{reference, reference_backend};
 use view::{RowIndex, View};
 
@@ -27,7 +27,7 @@ impl Computed {
 
 /// Whether the node moves values without changing their type, and so keeps every bit.
 pub(crate) fn only_moves(node: &Node) -> bool {
-    matches!(node.op(), Op::Copy | Op::GetRows) && node.inputs()[0].layout.dtype() == node.output().layout.dtype()
+    ops::moves(node.op()) && node.inputs()[0].layout.dtype() == node.output().layout.dtype()
 }
 
 pub(crate) fn supports(node: &Node) -> Support {
@@ -40,15 +40,13 @@ pub(crate) fn supports(node: &Node) -> Support {
 
 pub(crate) fn compute(node: &Node, inputs: &[View]) -> Result<Computed> {
     let (op, result) = (node.op(), node.output().layout);
-    if if *op == Op::SetRows { inputs[0].layout } else { result }.is_empty() {
+    if node.does_nothing() {
         return Ok(Computed::default());
     }
-    let packed = match op {
-        Op::Copy if only_moves(node) => inputs[0].packed(),
-        Op::GetRows if only_moves(node) => {
-            ops::rows_to_get(inputs, result.shape())?.into_iter().flat_map(|row| inputs[0].packed_row(row)).collect()
-        }
-        _ => view::encode(result.dtype(), &ops::evaluate(op, inputs, result.shape())?),
+    let packed = if only_moves(node) {
+        ops::moved_rows(op, inputs, result.shape(), View::packed_row)?
+    } else {
+        view::encode(result.dtype(), &ops::evaluate(op, inputs, result.shape())?)
     };
     Ok(Computed { rows: ops::rows_written(op, inputs, result.shape())?, packed })
 }

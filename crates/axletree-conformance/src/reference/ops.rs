@@ -10,7 +10,8 @@ pub(crate) fn evaluate(op: &Op, inputs: &[View], result: Shape) -> Result<Vec<f6
     let x = inputs[0];
     let by_row = |make: &dyn Fn(RowIndex) -> Vec<f64>| row_indices(result).flat_map(make).collect();
     Ok(match *op {
-        Op::Copy | Op::SetRows => x.values(),
+        _ if moves(op) => moved_rows(op, inputs, result, View::row)?,
+        Op::SetRows => x.values(),
         Op::Binary(kind) => {
             let function = binary(kind).ok_or_else(unknown)?;
             by_row(&|row| zip_repeating(x.row(row), &inputs[1].repeated_row(row), function))
@@ -36,7 +37,6 @@ pub(crate) fn evaluate(op: &Op, inputs: &[View], result: Shape) -> Result<Vec<f6
             }
             sums
         }
-        Op::GetRows => rows_to_get(inputs, result)?.into_iter().flat_map(|row| x.row(row)).collect(),
         Op::Rope(rope) => {
             let (positions, frequencies) = (inputs[1].values(), frequencies(&rope, inputs.get(2)));
             by_row(&|row| rotate(&rope, x.row(row), positions[row[1]], &frequencies))
@@ -87,10 +87,29 @@ fn checked_index(id: f64, count: usize, what: &str) -> Result<usize> {
     Err(Error::new(ErrorKind::BadIndex, format_args!("there is no {what} {id} among {count}")))
 }
 
-/// The table's row for each row of a `GetRows`.
-pub(super) fn rows_to_get(inputs: &[View], result: Shape) -> Result<Vec<RowIndex>> {
-    let named = row_indices(result).zip(inputs[1].values());
-    named.map(|([_, a, b], id)| Ok([checked_index(id, inputs[0].shape()[1], "row")?, a, b])).collect()
+/// Whether the op's result is whole rows of its inputs, one after another.
+pub(super) fn moves(op: &Op) -> bool {
+    matches!(op, Op::Copy | Op::GetRows)
+}
+
+/// Those rows, as values or as bytes.
+pub(super) fn moved_rows<'a, T>(
+    op: &Op,
+    inputs: &[View<'a>],
+    result: Shape,
+    read: impl Fn(&View<'a>, RowIndex) -> Vec<T>,
+) -> Result<Vec<T>> {
+    let x = &inputs[0];
+    let rows: Vec<(&View, RowIndex)> = match *op {
+        Op::GetRows => {
+            let named = row_indices(result).zip(inputs[1].values());
+            named
+                .map(|([_, a, b], id)| Ok((x, [checked_index(id, x.shape()[1], "row")?, a, b])))
+                .collect::<Result<_>>()?
+        }
+        _ => row_indices(x.shape()).map(|row| (x, row)).collect(),
+    };
+    Ok(rows.into_iter().flat_map(|(view, row)| read(view, row)).collect())
 }
 
 /// The rows of the result that the op's values go to, in order.
