@@ -5,7 +5,7 @@ use std::ops::Range;
 use axletree_core::{Binary, DType, Node, Op, Operand, Program, Rope};
 
 use crate::kernels::Kernels;
-use crate::ops::{self, Epilogue, MatMuls, Part, ScratchSize, Step};
+use crate::ops::{self, Epilogue, MatMuls, Part, ScratchSize, Single, Step};
 use crate::view::View;
 
 pub(crate) struct Compiled {
@@ -18,14 +18,14 @@ pub(crate) fn compile(kernels: &'static Kernels, program: &Program) -> Compiled 
     let mut compiler = Compiler { kernels, program, nodes: program.nodes(), prepared: None, angles: None };
     let (mut steps, mut needs, mut index) = (Vec::new(), ScratchSize::default(), 0);
     while let Some(node) = program.nodes().get(index) {
-        if node.output().layout.is_empty() && *node.op() != Op::SetRows {
+        if node.does_nothing() {
             index += 1;
             continue;
         }
         let (step, end) = compiler.step(index);
         for node in &program.nodes()[index..end] {
             needs = needs.max(ops::scratch_size(kernels, node));
-            compiler.forget_what_is_overwritten(node.output());
+            compiler.forget_overwritten_angles(node.output());
         }
         if let Step::MatMuls(products) = &step {
             needs = needs.max(products.scratch_size());
@@ -40,7 +40,7 @@ struct Compiler<'a> {
     kernels: &'static Kernels,
     program: &'a Program,
     nodes: &'a [Node],
-    /// The product whose activations the workspace still holds.
+    /// The last matmul, whose activations the workspace still holds.
     prepared: Option<usize>,
     /// The rotation whose table of angles the workspace still holds, and the inputs that it came from.
     angles: Option<(Rope, &'a [Operand])>,
@@ -59,33 +59,35 @@ impl<'a> Compiler<'a> {
     /// The step that starts at a node, and the first node after it.
     fn step(&mut self, index: usize) -> (Step, usize) {
         let node = &self.nodes[index];
-        let (mut inputs, mut output): (Vec<View>, _) =
-            (node.inputs().iter().map(|input| self.view(input)).collect(), self.view(node.output()));
-        let (mut end, mut reuses_angles) = (index + 1, false);
+        let Some(kernel) = ops::kernel(node) else { return self.products(index) };
+        let (mut inputs, mut output, mut end) = (node.inputs().to_vec(), *node.output(), index + 1);
+        let mut reuses_angles = false;
         match *node.op() {
-            Op::MatMul | Op::MatMulId => return self.products(index),
-            Op::RmsNorm { .. } => {
-                if let Some((weights, product)) = self.fusable_operand(index, Binary::Mul)
-                    && (product.layout.coincides_with(&node.inputs()[0].layout)
-                        || !self.program.overlap(product, &node.inputs()[0]))
-                {
-                    inputs.push(self.view(weights));
-                    (output, end) = (self.view(product), index + 2);
+            Op::RmsNorm { .. } | Op::LayerNorm { .. } => {
+                for kind in [Binary::Mul, Binary::Add] {
+                    let is_safe = |&(operand, result): &(&Operand, &Operand)| {
+                        let x = &node.inputs()[0];
+                        (result.coincides_with(x) || !self.program.overlap(result, x))
+                            && !self.program.overlaps_any(result, inputs[1..].iter().chain([operand]))
+                    };
+                    let Some((operand, result)) = self.fusable_operand(end - 1, kind).filter(is_safe) else { break };
+                    inputs.push(*operand);
+                    (output, end) = (*result, end + 1);
                 }
             }
             Op::Rope(rope) => {
                 let source = Some((rope, &node.inputs()[1..]));
                 reuses_angles = std::mem::replace(&mut self.angles, source) == source;
             }
+            Op::Binary(_) | Op::Unary(_) | Op::Glu(_) => join_rows(&mut inputs, &mut output),
             _ => {}
         }
-        (Step::Single { op: *node.op(), inputs, output, reuses_angles }, end)
+        let (inputs, output) = (inputs.iter().map(|input| self.view(input)).collect(), self.view(&output));
+        (Step::Single(Single { op: *node.op(), kernel, inputs, output, reuses_angles }), end)
     }
 
-    fn forget_what_is_overwritten(&mut self, written: &Operand) {
-        let is_intact = |operands: &[Operand]| !operands.iter().any(|operand| self.program.overlap(operand, written));
-        self.prepared = self.prepared.filter(|&product| is_intact(&self.nodes[product].inputs()[1..]));
-        self.angles = self.angles.filter(|(_, operands)| is_intact(operands));
+    fn forget_overwritten_angles(&mut self, written: &Operand) {
+        self.angles = self.angles.filter(|&(_, operands)| !self.program.overlaps_any(written, operands));
     }
 
     /// Gathers consecutive products of one input into one parallel job.
@@ -93,17 +95,12 @@ impl<'a> Compiler<'a> {
         let shared = &self.nodes[first].inputs()[1..];
         let mut chains = vec![self.chain(first)];
         let mut end = chains[0].end;
-        while self.nodes.get(end).is_some_and(|next| !next.output().layout.is_empty())
-            && self.share_activations(first, end)
-        {
+        while self.share_activations(first, end) {
             let next = self.chain(end);
-            let touches = |written: &Operand, read: &[&Operand]| {
-                read.iter().any(|operand| self.program.overlap(written, operand))
-            };
+            let touches =
+                |written: &Operand, read: &[&Operand]| self.program.overlaps_any(written, read.iter().copied());
             let depends = |earlier: &Chain| {
-                let computed = &self.nodes[first..end];
-                computed.iter().any(|node| shared.iter().any(|input| self.program.overlap(node.output(), input)))
-                    || touches(earlier.writes, &next.reads)
+                touches(earlier.writes, &next.reads)
                     || touches(next.writes, &earlier.reads)
                     || touches(next.writes, &[earlier.writes])
             };
@@ -148,42 +145,32 @@ impl<'a> Compiler<'a> {
     fn fusable_gate(&self, index: usize) -> Option<(axletree_core::Glu, [&'a Operand; 2], &'a Operand)> {
         let glu = self.nodes.get(index + 2)?;
         let &Op::Glu(kind) = glu.op() else { return None };
-        let [gate, up] = [self.sole_source(index + 2, 0)?, self.sole_source(index + 2, 1)?];
+        let [gate, up] = [self.program.sole_source(index + 2, 0)?, self.program.sole_source(index + 2, 1)?];
         let (first, second) = (&self.nodes[index], &self.nodes[index + 1]);
         let matrices = [&self.nodes[gate].inputs()[0], &self.nodes[up].inputs()[0]];
         let fits = gate.min(up) == index
             && gate.max(up) == index + 1
             && self.share_activations(index, index + 1)
             && std::ptr::eq(self.product(index), self.product(index + 1))
-            && !second.inputs().iter().any(|input| self.program.overlap(input, first.output()))
+            && !self.program.overlaps_any(first.output(), second.inputs())
             && has_plain_rows(glu.output())
-            && !matrices.iter().any(|matrix| self.program.overlap(matrix, glu.output()));
+            && !self.program.overlaps_any(glu.output(), matrices);
         fits.then_some((kind, matrices, glu.output()))
     }
 
     /// If the next node only combines this node's result with whole `f32` rows: those, and where the outcome goes.
     fn fusable_operand(&self, index: usize, kind: Binary) -> Option<(&'a Operand, &'a Operand)> {
-        let next = self.nodes.get(index + 1).filter(|next| *next.op() == Op::Binary(kind))?;
-        let input = (0..2).find(|&input| self.sole_source(index + 1, input) == Some(index))?;
-        let (other, shape) = (&next.inputs()[1 - input], next.output().layout.shape());
-        let fits = next.inputs()[input].layout.shape() == shape && other.layout.shape()[0] == shape[0];
-        (fits && has_plain_rows(other) && has_plain_rows(next.output())).then_some((other, next.output()))
+        let other = self.program.epilogue_operand(index, index + 1, kind)?;
+        let output = self.nodes[index + 1].output();
+        let fits = other.layout.shape()[0] == output.layout.shape()[0];
+        (fits && has_plain_rows(other) && has_plain_rows(output)).then_some((other, output))
     }
 
-    /// The node whose result is exactly this input, and is used for nothing else.
-    fn sole_source(&self, node: usize, input: usize) -> Option<usize> {
-        self.program.producer(node, input).filter(|&source| {
-            self.program.readers(source) == Some(&[node])
-                && self.nodes[source].output().layout.coincides_with(&self.nodes[node].inputs()[input].layout)
-        })
-    }
-
-    /// Whether node `b` is a product that takes its activations just as product `a` does.
+    /// Whether node `b` is a matmul that takes its activations just as matmul `a` does.
     fn share_activations(&self, a: usize, b: usize) -> bool {
-        let (first, second) = (&self.nodes[a], &self.nodes[b]);
-        first.op() == second.op()
-            && first.inputs()[1..] == second.inputs()[1..]
-            && first.inputs()[0].layout.shape()[2..] == second.inputs()[0].layout.shape()[2..]
+        let batches = |node: usize| self.nodes[node].inputs()[0].layout.shape().split_at(2).1.to_vec();
+        self.program.multiply_one_input(a, b)
+            && batches(a) == batches(b)
             && self.product(a).takes_activations_like(self.product(b))
     }
 
@@ -198,4 +185,22 @@ impl<'a> Compiler<'a> {
 
 fn has_plain_rows(operand: &Operand) -> bool {
     operand.layout.dtype() == DType::F32 && operand.layout.has_contiguous_rows()
+}
+
+/// Makes the operands of an elementwise op one long row each, if they can be, since short rows are slow.
+fn join_rows(inputs: &mut [Operand], output: &mut Operand) {
+    let shape = output.layout.shape();
+    let joined = |operand: &Operand| {
+        // Repeating the joined values repeats the operand only if it is whole up to its last dimension.
+        let own = operand.layout.shape();
+        let whole = own.iter().rposition(|&len| len != 1).unwrap_or(0);
+        operand.layout.reshape(&[operand.layout.len()]).ok().filter(|_| own[..whole] == shape[..whole])
+    };
+    let is_short = shape[0] < 256 || inputs.iter().all(|input| input.layout.shape() == shape);
+    if is_short && inputs.iter().chain([&*output]).all(|operand| joined(operand).is_some()) {
+        inputs
+            .iter_mut()
+            .chain([output])
+            .for_each(|operand| operand.layout = joined(operand).unwrap_or(operand.layout));
+    }
 }

@@ -1,6 +1,8 @@
 //! An operand resolved to an address.
 #![allow(unsafe_op_in_unsafe_fn, reason = "callers promise indices within the shape, during a run")]
 
+use std::ops::Range;
+
 use axletree_core::{DType, Layout, Operand, Program, Shape};
 
 use crate::buffer::CpuBuffer;
@@ -23,13 +25,27 @@ unsafe impl Send for View {}
 impl View {
     pub(crate) fn new(program: &Program, operand: &Operand) -> View {
         let (buffer, given) = (&program.buffers()[operand.buffer], operand.layout);
-        let (dtype, shape, mut strides) = (given.dtype(), given.shape(), given.strides());
         let start = buffer.host_memory().expect("the device accepts only host memory").as_ptr();
         // Only this backend's own allocations repack.
         let layout = match buffer.downcast::<CpuBuffer>() {
             Some(_) => given,
-            None => Layout::strided(dtype, shape, strides, given.offset()).unwrap_or(given),
+            None => Layout::strided(given.dtype(), given.shape(), given.strides(), given.offset()).unwrap_or(given),
         };
+        View::in_buffer(start, layout)
+    }
+
+    /// Another layout in the same buffer.
+    pub(crate) fn with(&self, layout: Layout) -> View {
+        View::in_buffer(self.data.wrapping_sub(self.layout.offset()), layout)
+    }
+
+    /// Panics unless the range is whole blocks of a plain tensor.
+    pub(crate) fn slice(&self, axis: usize, range: Range<usize>) -> View {
+        self.with(self.layout.slice(axis, range).expect("the range is in the view"))
+    }
+
+    fn in_buffer(start: *mut u8, layout: Layout) -> View {
+        let (dtype, shape, mut strides) = (layout.dtype(), layout.shape(), layout.strides());
         if shape[0] <= 1 {
             strides[0] = dtype.block_bytes();
         }
@@ -37,7 +53,7 @@ impl View {
             shape[axis] == 1 || strides[1].checked_mul(shape[1..axis].iter().product()) == Some(strides[axis])
         };
         View {
-            data: start.wrapping_add(given.offset()),
+            data: start.wrapping_add(layout.offset()),
             layout,
             dtype,
             shape,

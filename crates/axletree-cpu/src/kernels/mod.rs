@@ -22,10 +22,12 @@ mod integer;
 mod math;
 mod matmul;
 mod rows;
+mod simd;
 
 pub(crate) use attention::{BLOCK_KEYS, KeyBlock, Rows, Running, reads_in_place};
 use axletree_core::{Binary, DType, Glu, Layout, Unary};
 pub(crate) use matmul::{BLOCK_ROWS, Call, MATMUL_SCRATCH, MatMulKernels, Matrix, PANELS, even_chunk};
+pub(crate) use simd::Simd;
 
 use crate::isa::{DotsBf16, Isa};
 use crate::pack::Packing;

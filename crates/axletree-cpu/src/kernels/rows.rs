@@ -71,8 +71,7 @@ pub(super) unsafe fn unary<S: Isa>(kind: Unary, x: *const f32, out: *mut f32, le
         Unary::Sigmoid => map!(out, len, |x| math::times_sigmoid::<S>(S::F::splat(1.0), x)),
         Unary::Silu => map!(out, len, |x| math::times_sigmoid::<S>(x, x)),
         Unary::Gelu => map!(out, len, |x| math::gelu::<S>(x)),
-        // The vector form is exact only to 1e-7 absolute, which is too coarse near zero.
-        _ => (0..len).for_each(|at| out.add(at).write(x.add(at).read().tanh())),
+        _ => unreachable!("{kind:?} has no SIMD form"),
     }
 }
 

@@ -13,7 +13,7 @@ pub(super) const SPAN: usize = 2048;
 /// Rows of `f32` that a thread has for converting operands.
 pub(super) const SPARE_ROWS: usize = 3;
 /// Values in a work item of a light op. Less than this is quicker done than handed to another thread.
-const ITEM_VALUES: usize = 8192;
+pub(super) const ITEM_VALUES: usize = 8192;
 
 /// Bytes of each kind of scratch.
 #[derive(Clone, Copy, Debug, Default)]
@@ -111,6 +111,11 @@ pub(super) type Spare = [*mut f32; SPARE_ROWS];
 impl Threads<'_> {
     pub(super) fn count(&self) -> usize {
         self.pool.threads()
+    }
+
+    /// The bytes of each thread's scratch.
+    pub(super) fn scratch_size(&self) -> usize {
+        self.scratch_stride
     }
 
     /// Calls `work(item, scratch)` in parallel. No two items may write the same bytes.

@@ -2,12 +2,16 @@
 
 use std::ops::Range;
 
-use super::Context;
 use super::context::SPAN;
+use super::{Context, Single};
 use crate::view::View;
 
+pub(super) unsafe fn run(context: &mut Context, step: &Single) {
+    copy(context, &step.inputs[0], &step.output);
+}
+
 pub(super) unsafe fn copy(context: &mut Context, source: &View, output: &View) {
-    if source.data == output.data && source.layout.coincides_with(&output.layout) {
+    if output.layout.is_empty() || (source.data == output.data && source.layout.coincides_with(&output.layout)) {
         return;
     }
     let kernels = context.kernels;
@@ -61,19 +65,4 @@ pub(super) unsafe fn copy_blocks(source: &View, from: *const u8, output: &View, 
         4 => each.for_each(|(from, to)| to.copy_from_nonoverlapping(from, 4)),
         _ => each.for_each(|(from, to)| to.copy_from_nonoverlapping(from, bytes)),
     }
-}
-
-pub(super) unsafe fn pad(context: &mut Context, source: &View, before: [usize; 4], output: &View) {
-    let inside =
-        |axis: usize, index: usize| index.checked_sub(before[axis]).filter(|&index| index < source.shape[axis]);
-    context.threads.each_span(output, |row, columns, _| {
-        let [i1, i2, i3] = output.indices(row);
-        let from = (|| Some(source.at([inside(1, i1)?, inside(2, i2)?, inside(3, i3)?])))();
-        for column in columns {
-            let value = from
-                .zip(inside(0, column))
-                .map_or(0.0, |(from, column)| source.column(from, column).cast::<f32>().read());
-            output.column(output.row(row), column).cast::<f32>().write(value);
-        }
-    });
 }

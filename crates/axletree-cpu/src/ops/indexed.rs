@@ -1,22 +1,10 @@
-//! Ops that pick rows by id. Every id is checked before anything is written.
-
-use axletree_core::{Binary, Result};
+//! Ops that pick rows by id.
 
 use super::context::SPAN;
-use super::{Context, NO_EXPERT, checked_index, copy};
-use crate::view::View;
+use super::{Context, Single, copy};
 
-unsafe fn check_ids(ids: &View, count: usize, what: &str, allowed: Option<i64>) -> Result<()> {
-    for outer in (0..ids.rows()).map(|row| ids.indices(row)) {
-        for id in (0..ids.shape[0]).map(|column| ids.integer(column, outer)).filter(|&id| Some(id) != allowed) {
-            checked_index(id, count, what)?;
-        }
-    }
-    Ok(())
-}
-
-pub(super) unsafe fn get_rows(context: &mut Context, table: &View, ids: &View, output: &View) -> Result<()> {
-    check_ids(ids, table.shape[1], "row", None)?;
+pub(super) unsafe fn get_rows(context: &mut Context, step: &Single) {
+    let (table, ids, output) = (&step.inputs[0], &step.inputs[1], &step.output);
     let (kernels, packing) = (context.kernels, context.kernels.packing(&table.layout));
     context.threads.each_span(output, |row, columns, spare| {
         let ([index, i2, i3], len) = (output.indices(row), columns.len());
@@ -40,14 +28,10 @@ pub(super) unsafe fn get_rows(context: &mut Context, table: &View, ids: &View, o
             (kernels.decode)(table.dtype, from, table.strides[0], std::slice::from_raw_parts_mut(out, len));
         });
     });
-    Ok(())
 }
 
-pub(super) unsafe fn set_rows(context: &mut Context, x: &View, ids: &View, output: &View) -> Result<()> {
-    if x.layout.is_empty() {
-        return Ok(());
-    }
-    check_ids(ids, output.shape[1], "row", None)?;
+pub(super) unsafe fn set_rows(context: &mut Context, step: &Single) {
+    let (x, ids, output) = (&step.inputs[0], &step.inputs[1], &step.output);
     let (kernels, [len, count, heads, batches]) = (context.kernels, x.shape);
     // Each destination row belongs to one item, which writes in order, so the last of repeated ids wins.
     let owners = if heads * batches < context.threads.count() { context.threads.count().min(count) } else { 1 };
@@ -63,24 +47,4 @@ pub(super) unsafe fn set_rows(context: &mut Context, x: &View, ids: &View, outpu
             }
         }
     });
-    Ok(())
-}
-
-pub(super) unsafe fn add_rows(context: &mut Context, x: &View, bias: &View, ids: &View, output: &View) -> Result<()> {
-    check_ids(ids, bias.shape[1], "expert", Some(NO_EXPERT))?;
-    let kernels = context.kernels;
-    context.threads.each_span(output, |row, columns, spare| {
-        let ([slot, token, _], first, len) = (output.indices(row), columns.start, columns.len());
-        let x = x.read(kernels, x.column(x.row(row), first), len, spare[0]);
-        output.write(kernels, output.column(output.row(row), first), len, spare[2], |out| {
-            match ids.integer(slot, [token, 0, 0]) {
-                NO_EXPERT => out.copy_from(x, len),
-                id => {
-                    let bias = bias.read(kernels, bias.column(bias.row(id as usize), first), len, spare[1]);
-                    (kernels.binary)(Binary::Add, x, bias, out, len);
-                }
-            }
-        });
-    });
-    Ok(())
 }

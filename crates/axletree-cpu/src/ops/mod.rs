@@ -1,8 +1,8 @@
 //! Each op's division into work items, over the kernels of a tier.
 //!
 //! # Safety
-//! Every `run` here is unsafe throughout: its views must be the operands of a checked node, during a run, and its
-//! context must meet the node's [`scratch_size`].
+//! Light ops are safe Rust, over [`safe`]. The others' `run` is unsafe throughout: its views must be the operands of a
+//! checked node whose indices are in range, during a run, and its context must have the node's [`scratch_size`].
 #![allow(unsafe_op_in_unsafe_fn)]
 
 mod attention;
@@ -13,52 +13,88 @@ mod indexed;
 mod matmul;
 mod rope;
 mod rowwise;
+mod safe;
 
-use axletree_core::{Binary, Error, ErrorKind, Glu, Node, Op, Result, Unary};
+use axletree_core::description::{Indices, RESULT};
+use axletree_core::{Error, ErrorKind, Node, Op, Result};
 pub(crate) use context::{Context, ScratchSize, Workspace};
 pub(crate) use matmul::{Epilogue, MatMuls, Part};
+use safe::RowKernel;
 
 use crate::kernels::Kernels;
 use crate::view::View;
 
+/// The kernel that runs a node by itself, if there is one.
+pub(crate) fn kernel(node: &Node) -> Option<Kernel> {
+    use Kernel::{Raw, Rows};
+    Some(match *node.op() {
+        Op::Copy => Raw(copy::run),
+        Op::Binary(kind) => Rows(elementwise::binary(kind)?),
+        Op::Unary(kind) => Rows(elementwise::unary(kind)?),
+        Op::Glu(kind) => Rows(elementwise::glu(kind)?),
+        Op::AddId => Rows(elementwise::add_id()),
+        Op::RmsNorm { eps } => Rows(rowwise::rms_norm(eps)),
+        Op::LayerNorm { eps } => Rows(rowwise::layer_norm(eps)),
+        Op::SoftMax { scale } => Rows(rowwise::softmax(scale)),
+        Op::ArgSort { descending } => Rows(rowwise::argsort(descending)),
+        Op::SumRows => Rows(rowwise::sum()),
+        Op::Pad { before, .. } => Rows(rowwise::pad(before)),
+        Op::GetRows => Raw(indexed::get_rows),
+        Op::SetRows => Raw(indexed::set_rows),
+        Op::Rope(_) => Raw(rope::run),
+        Op::Attention { .. } => Raw(attend),
+        _ => return None,
+    })
+}
+
+pub(crate) enum Kernel {
+    Rows(RowKernel),
+    /// A hot kernel, or one that moves blocks of any type.
+    Raw(unsafe fn(&mut Context, &Single)),
+}
+
 #[allow(clippy::large_enum_variant, reason = "steps are built once and never moved")]
 pub(crate) enum Step {
     MatMuls(MatMuls),
-    /// An `RmsNorm` may have a second input, which multiplies its result.
-    Single {
-        op: Op,
-        inputs: Vec<View>,
-        output: View,
-        reuses_angles: bool,
-    },
+    Single(Single),
+}
+
+/// A node, with whatever is fused onto it as further inputs.
+pub(crate) struct Single {
+    pub(crate) op: Op,
+    pub(crate) kernel: Kernel,
+    pub(crate) inputs: Vec<View>,
+    pub(crate) output: View,
+    /// Whether an earlier rope left this one's angles in the workspace.
+    pub(crate) reuses_angles: bool,
 }
 
 impl Step {
     pub(crate) unsafe fn run(&self, context: &mut Context) -> Result<()> {
-        let (op, inputs, output, reuses_angles) = match self {
-            Step::MatMuls(products) => return products.run(context),
-            Step::Single { op, inputs, output, reuses_angles } => (op, inputs.as_slice(), output, *reuses_angles),
-        };
-        match *op {
-            Op::Copy => copy::copy(context, &inputs[0], output),
-            Op::Pad { before, .. } => copy::pad(context, &inputs[0], before.map(|zeros| zeros as usize), output),
-            Op::Binary(kind) => elementwise::binary(context, kind, &inputs[0], &inputs[1], output),
-            Op::Unary(kind) => elementwise::unary(context, kind, &inputs[0], output),
-            Op::Glu(kind) => elementwise::glu(context, kind, &inputs[0], &inputs[1], output),
-            Op::RmsNorm { eps } => rowwise::rms_norm(context, eps, &inputs[0], inputs.get(1), output),
-            Op::LayerNorm { eps } => rowwise::layer_norm(context, eps, &inputs[0], output),
-            Op::SoftMax { scale } => rowwise::softmax(context, scale, inputs, output),
-            Op::ArgSort { descending } => rowwise::argsort(context, descending, &inputs[0], output),
-            Op::SumRows => rowwise::sum(context, &inputs[0], output),
-            Op::Rope(rope) => rope::run(context, &rope, inputs, output, reuses_angles),
-            Op::Attention { scale, softcap } => attention::run(context, scale, softcap, inputs, output),
-            Op::GetRows => return indexed::get_rows(context, &inputs[0], &inputs[1], output),
-            Op::SetRows => return indexed::set_rows(context, &inputs[0], &inputs[1], output),
-            Op::AddId => return indexed::add_rows(context, &inputs[0], &inputs[1], &inputs[2], output),
-            _ => unreachable!("the device declines {}", op.name()),
+        match self {
+            Step::MatMuls(matmuls) => matmuls.run(context),
+            Step::Single(single) => single.run(context),
+        }
+    }
+}
+
+impl Single {
+    unsafe fn run(&self, context: &mut Context) -> Result<()> {
+        if let Some(Indices { input, of: (table, axis), may_skip }) = self.op.description().indices {
+            let table = if table == RESULT { &self.output } else { &self.inputs[table] };
+            check_ids(&self.inputs[input], table.shape[axis], may_skip)?;
+        }
+        match &self.kernel {
+            Kernel::Rows(kernel) => kernel.run(context, &self.inputs, &self.output),
+            Kernel::Raw(run) => run(context, self),
         }
         Ok(())
     }
+}
+
+unsafe fn attend(context: &mut Context, step: &Single) {
+    let Op::Attention { scale, softcap } = step.op else { unreachable!("only attention has this kernel") };
+    attention::run(context, scale, softcap, &step.inputs, &step.output);
 }
 
 /// Why the CPU cannot run a node, if it cannot.
@@ -68,47 +104,34 @@ pub(crate) fn refusal(node: &Node) -> Option<String> {
         Op::Copy | Op::SetRows if input != output && !axletree_quant::can_encode(output) => {
             Some(format!("{output} can be read but not written"))
         }
-        Op::Copy
-        | Op::Pad { .. }
-        | Op::Binary(Binary::Add | Binary::Sub | Binary::Mul | Binary::Div)
-        | Op::Unary(
-            Unary::Affine { .. }
-            | Unary::Clamp { .. }
-            | Unary::Relu
-            | Unary::Sigmoid
-            | Unary::Silu
-            | Unary::Gelu
-            | Unary::Tanh,
-        )
-        | Op::Glu(Glu::Silu | Glu::Gelu | Glu::ClampedSilu { .. })
-        | Op::RmsNorm { .. }
-        | Op::LayerNorm { .. }
-        | Op::SoftMax { .. }
-        | Op::ArgSort { .. }
-        | Op::SumRows
-        | Op::Rope(_)
-        | Op::Attention { .. }
-        | Op::GetRows
-        | Op::SetRows
-        | Op::AddId
-        | Op::MatMul
-        | Op::MatMulId => None,
-        op => Some(format!("this version has no kernel for {}", op.name())),
+        Op::MatMul | Op::MatMulId => None,
+        op => kernel(node).is_none().then(|| format!("this version has no kernel for {}", op.name())),
     }
 }
 
 /// The scratch memory that a node needs.
 pub(crate) fn scratch_size(kernels: &Kernels, node: &Node) -> ScratchSize {
     let first = &node.inputs()[0].layout;
-    let rows =
-        ScratchSize { per_thread: first.shape()[0].saturating_mul(4 * context::SPARE_ROWS), ..ScratchSize::default() };
-    match node.op() {
-        Op::MatMul | Op::MatMulId => matmul::scratch_size(kernels.product(first), first, &node.output().layout),
-        Op::Attention { .. } => attention::scratch_size(node.inputs()),
-        Op::Rope(rope) => ScratchSize { angles: rope::table_bytes(rope, first.shape()[2]), ..rows },
-        Op::RmsNorm { .. } | Op::LayerNorm { .. } | Op::SoftMax { .. } | Op::ArgSort { .. } | Op::SumRows => rows,
-        _ => ScratchSize { per_thread: 4 * context::SPARE_ROWS * context::SPAN, ..ScratchSize::default() },
+    let per_thread = |bytes: usize| ScratchSize { per_thread: bytes, ..ScratchSize::default() };
+    match (node.op(), kernel(node)) {
+        (Op::MatMul | Op::MatMulId, _) => matmul::scratch_size(kernels.product(first), first, &node.output().layout),
+        (Op::Attention { .. }, _) => attention::scratch_size(node.inputs()),
+        (Op::Rope(rope), _) => rope::scratch_size(rope, first),
+        (_, Some(Kernel::Rows(kernel))) => per_thread(kernel.scratch_size(node)),
+        (_, Some(Kernel::Raw(_)) | None) => per_thread(4 * context::SPARE_ROWS * context::SPAN),
     }
+}
+
+/// Checks every id, so that nothing is written if one is bad.
+unsafe fn check_ids(ids: &View, count: usize, are_experts: bool) -> Result<()> {
+    for outer in (0..ids.rows()).map(|row| ids.indices(row)) {
+        for id in (0..ids.shape[0]).map(|column| ids.integer(column, outer)) {
+            if !are_experts || id != NO_EXPERT {
+                checked_index(id, count, if are_experts { "expert" } else { "row" })?;
+            }
+        }
+    }
+    Ok(())
 }
 
 /// An id as an index below `count`.

@@ -1,16 +1,19 @@
 //! Rotary position embedding. One table of angles serves every head, and every layer that turns alike.
 
-use axletree_core::Rope;
+use axletree_core::{Layout, Op, Rope};
 
-use super::Context;
-use crate::view::View;
+use super::context::SPARE_ROWS;
+use super::{Context, ScratchSize, Single};
 
-/// A row of frequencies, then a row of cosines and one of sines for each token.
-pub(super) fn table_bytes(rope: &Rope, tokens: usize) -> usize {
-    (tokens + 1).saturating_mul(8 * rope.dims as usize)
+pub(super) fn scratch_size(rope: &Rope, x: &Layout) -> ScratchSize {
+    let [len, _, tokens, _] = x.shape();
+    // A row of frequencies, then a row of cosines and one of sines for each token.
+    let angles = (tokens + 1).saturating_mul(8 * rope.dims as usize);
+    ScratchSize { angles, per_thread: len.saturating_mul(4 * SPARE_ROWS), ..ScratchSize::default() }
 }
 
-pub(super) unsafe fn run(context: &mut Context, rope: &Rope, inputs: &[View], output: &View, reuses_angles: bool) {
+pub(super) unsafe fn run(context: &mut Context, step: &Single) {
+    let Single { op: Op::Rope(rope), inputs, output, reuses_angles, .. } = step else { unreachable!("it is a rope") };
     let (kernels, x, dims) = (context.kernels, &inputs[0], rope.dims as usize);
     let (frequencies, [len, heads, tokens, batches]) = (context.angles, x.shape);
     let table = |token: usize| frequencies.add((token + 1) * 2 * dims);

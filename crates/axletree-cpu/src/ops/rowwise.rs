@@ -1,76 +1,74 @@
 //! Ops that need a whole row at once.
+#![forbid(unsafe_code)]
 
 use axletree_core::{Binary, Unary};
 
-use super::Context;
-use crate::view::View;
+use super::safe::{Row, RowKernel};
 
-pub(super) unsafe fn rms_norm(context: &mut Context, eps: f32, x: &View, weights: Option<&View>, output: &View) {
-    let (kernels, len) = (context.kernels, x.shape[0]);
-    context.threads.each_row(x.rows(), len, |row, spare| {
-        let weights = weights.map(|weights| weights.row_for(x, row).cast_const().cast());
-        let x = x.read(kernels, x.row(row), len, spare[0]);
-        output.write(kernels, output.row(row), len, spare[1], |out| (kernels.rms_norm)(eps, x, weights, out, len));
-    });
+fn affine(scale: f32, bias: f32) -> Unary {
+    Unary::Affine { scale, bias }
 }
 
-pub(super) unsafe fn layer_norm(context: &mut Context, eps: f32, x: &View, output: &View) {
-    let (kernels, len) = (context.kernels, x.shape[0]);
-    context.threads.each_row(x.rows(), len, |row, spare| {
-        let x = x.read(kernels, x.row(row), len, spare[0]);
-        output.write(kernels, output.row(row), len, spare[1], |out| {
-            // The second pass takes off the rounding error of the first mean, which a large mean makes matter.
-            for from in [x, out] {
-                let mean = (kernels.sum)(from, len) / len as f32;
-                (kernels.unary)(Unary::Affine { scale: 1.0, bias: -mean }, from, out, len);
-            }
-            (kernels.rms_norm)(eps, out, None, out, len);
-        });
-    });
+/// A norm may have been fused with a gain, and then with a bias, which are its further inputs.
+fn normalize(eps: f32, x: &[f32], row: &Row, out: &mut [f32]) {
+    row.simd.rms_norm(eps, x, row.has(1).then(|| row.input(1)), out);
+    if row.has(2) {
+        row.simd.binary_in_place(Binary::Add, out, row.input(2));
+    }
 }
 
-pub(super) unsafe fn softmax(context: &mut Context, scale: f32, inputs: &[View], output: &View) {
-    let (kernels, x, len) = (context.kernels, &inputs[0], output.shape[0]);
-    context.threads.each_row(x.rows(), len, |row, spare| {
-        let [query, head, batch] = x.indices(row);
-        let logits = x.read(kernels, x.row(row), len, spare[0]);
-        let sink = inputs.get(2).map_or(f32::NEG_INFINITY, |sinks| sinks.column(sinks.data, head).cast::<f32>().read());
-        output.write(kernels, output.row(row), len, spare[1], |out| {
-            (kernels.unary)(Unary::Affine { scale, bias: 0.0 }, logits, out, len);
-            if let Some(mask) = inputs.get(1) {
-                let row = mask.at([query, head % mask.shape[2], batch % mask.shape[3]]);
-                (kernels.binary)(Binary::Add, out, mask.read(kernels, row, len, spare[2]), out, len);
-            }
-            let (peak, total) = (kernels.exponentiate)(out, len, sink);
-            let total = total + (sink - peak).exp();
-            (kernels.unary)(
-                Unary::Affine { scale: if total == 0.0 { 0.0 } else { total.recip() }, bias: 0.0 },
-                out,
-                out,
-                len,
-            );
-        });
-    });
+pub(super) fn rms_norm(eps: f32) -> RowKernel {
+    RowKernel::rows(move |row, out| normalize(eps, row.input(0), row, out))
 }
 
-pub(super) unsafe fn argsort(context: &mut Context, descending: bool, x: &View, output: &View) {
-    let (kernels, len) = (context.kernels, x.shape[0]);
-    context.threads.each_row(x.rows(), len, |row, spare| {
-        let values = std::slice::from_raw_parts(x.read(kernels, x.row(row), len, spare[0]), len);
-        let order = std::slice::from_raw_parts_mut(spare[1].cast::<i32>(), len);
+pub(super) fn layer_norm(eps: f32) -> RowKernel {
+    RowKernel::rows(move |row, out| {
+        let (x, centred) = (row.input(0), row.spare(out.len()));
+        let centring = |values: &[f32]| affine(1.0, -row.simd.sum(values) / values.len() as f32);
+        row.simd.unary(centring(x), x, centred);
+        // The second pass takes off the rounding error of the first mean, which a large mean makes matter.
+        row.simd.unary_in_place(centring(centred), centred);
+        normalize(eps, centred, row, out);
+    })
+}
+
+pub(super) fn softmax(scale: f32) -> RowKernel {
+    RowKernel::rows(move |row, out| {
+        row.simd.unary(affine(scale, 0.0), row.input(0), out);
+        if row.has(1) {
+            row.simd.binary_in_place(Binary::Add, out, row.input(1));
+        }
+        let sink = if row.has(2) { row.value(2, [row.index[1], 0, 0, 0]) } else { f32::NEG_INFINITY };
+        let (peak, total) = row.simd.exponentiate(out, sink);
+        let total = total + (sink - peak).exp();
+        row.simd.unary_in_place(affine(if total == 0.0 { 0.0 } else { total.recip() }, 0.0), out);
+    })
+}
+
+pub(super) fn argsort(descending: bool) -> RowKernel {
+    RowKernel::rows(move |row, out| {
+        let (values, order) = (row.input(0), bytemuck::cast_slice_mut::<f32, u32>(out));
         order.iter_mut().zip(0..).for_each(|(slot, index)| *slot = index);
         // Adding zero makes the two zeros tie.
-        let key = |index: &i32| values[*index as usize] * if descending { -1.0 } else { 1.0 } + 0.0;
+        let key = |index: &u32| values[*index as usize] * if descending { -1.0 } else { 1.0 } + 0.0;
         order.sort_unstable_by(|a, b| key(a).total_cmp(&key(b)).then(a.cmp(b)));
-        for (column, &index) in order.iter().enumerate() {
-            output.column(output.row(row), column).cast::<i32>().write(index);
-        }
-    });
+    })
 }
 
-pub(super) unsafe fn sum(context: &mut Context, x: &View, output: &View) {
-    let (kernels, len) = (context.kernels, x.shape[0]);
-    context.threads.each_row(x.rows(), len, |row, spare| {
-        output.row(row).cast::<f32>().write((kernels.sum)(x.read(kernels, x.row(row), len, spare[0]), len));
-    });
+pub(super) fn sum() -> RowKernel {
+    RowKernel::rows(|row, out| out[0] = row.simd.sum(row.input(0)))
+}
+
+pub(super) fn pad(before: [u32; 4]) -> RowKernel {
+    let [left, before @ ..] = before.map(|zeros| zeros as usize);
+    RowKernel::spans(move |row, out| {
+        let [len, outer @ ..] = row.shape(0);
+        let inner: [usize; 3] = std::array::from_fn(|axis| row.index[axis].wrapping_sub(before[axis]));
+        let (start, end) = (row.columns.start.max(left), row.columns.end.min(left + len));
+        out.fill(0.0);
+        if start < end && inner.iter().zip(outer).all(|(&index, len)| index < len) {
+            let values = row.read(0, inner, start - left..end - left, row.spare(end - start));
+            out[start - row.columns.start..][..values.len()].copy_from_slice(values);
+        }
+    })
 }
