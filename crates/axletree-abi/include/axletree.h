@@ -190,6 +190,10 @@
 // Integers: before[0], before[1], before[2], before[3], after[0], after[1], after[2], after[3].
 #define AXLETREE_OP_PAD 28
 
+// `a`, `b` of its type and of its shape in the other dimensions -> `a` followed by `b`.
+// Integers: axis.
+#define AXLETREE_OP_CONCAT 29
+
 // A host loads only plugins of its own major version.
 #define AXLETREE_ABI_MAJOR 1
 

@@ -89,7 +89,7 @@ fn checked_index(id: f64, count: usize, what: &str) -> Result<usize> {
 
 /// Whether the op's result is whole rows of its inputs, one after another.
 pub(super) fn moves(op: &Op) -> bool {
-    matches!(op, Op::Copy | Op::GetRows)
+    matches!(op, Op::Copy | Op::GetRows | Op::Concat { .. })
 }
 
 /// Those rows, as values or as bytes.
@@ -106,6 +106,16 @@ pub(super) fn moved_rows<'a, T>(
             named
                 .map(|([_, a, b], id)| Ok((x, [checked_index(id, x.shape()[1], "row")?, a, b])))
                 .collect::<Result<_>>()?
+        }
+        Op::Concat { axis: 0 } => row_indices(result).flat_map(|row| [(x, row), (&inputs[1], row)]).collect(),
+        Op::Concat { axis } => {
+            let (outer, first) = (axis as usize - 1, x.shape()[axis as usize]);
+            let source = |mut row: RowIndex| {
+                let is_second = row[outer] >= first;
+                row[outer] -= if is_second { first } else { 0 };
+                (&inputs[usize::from(is_second)], row)
+            };
+            row_indices(result).map(source).collect()
         }
         _ => row_indices(x.shape()).map(|row| (x, row)).collect(),
     };

@@ -86,6 +86,11 @@ pub enum Op {
         /// Zeros after each dimension.
         after: [u32; 4],
     },
+    /// `a`, `b` of its type and of its shape in the other dimensions → `a` followed by `b`.
+    Concat {
+        /// The dimension in which they are joined.
+        axis: u32,
+    },
 }
 
 /// Arithmetic on two values.

@@ -4,6 +4,7 @@ use super::description::{Axis, Cut, Description, InPlace, Indices, Output, RESUL
 use super::parameters::{Cursor, Names, Parameter, Parameters};
 use super::shapes::{self, Natural};
 use super::{Binary, Glu, Op, Rope, Unary};
+use crate::error::ensure;
 use crate::{DType, Layout};
 
 /// An entry is: the id, the name, the parameters in the order of their encoding, and the variant; then its
@@ -174,6 +175,18 @@ ops! {
     28 "pad" (before, after) {Op::Pad { before, after }} => Description { is_exact: true, ..taking(&[is_f32]) },
         |x| shapes::resized(x, |axis, len| len + before[axis] as usize + after[axis] as usize),
         [([3, 1, 0, 1], [2, 0, 1, 0]) F32[19, 3, 2]];
+    29 "concat" (axis) {Op::Concat { axis }} => Description { is_exact: true, ..taking(&[is_any, is_any]) }, |x| {
+        let ([a, b], joined) = (shapes::shapes(x), axis as usize);
+        ensure!(joined < 4, "there is no dimension {axis}");
+        let alike = x[0].dtype() == x[1].dtype() && (0..4).all(|other| other == joined || a[other] == b[other]);
+        ensure!(alike, "the types and the other dimensions must be equal");
+        shapes::resized(x, |own, len| if own == joined { len + b[own] } else { len })
+    }, [
+        (0) F32[3, 70, 2] F32[40, 70, 2],
+        (1) I64[19, 3, 2] I64[19, 0, 2],
+        (2) F16[19, 3, 1, 2] F16[19, 3, 2, 2],
+        (3) I32[19, 3, 2, 1] I32[19, 3, 2, 2],
+    ];
 }
 
 /// An op that needs all these inputs, has a new result of its natural type, and cannot be cut.

@@ -2,12 +2,23 @@
 
 use std::ops::Range;
 
+use axletree_core::Op;
+
 use super::context::SPAN;
 use super::{Context, Single};
 use crate::view::View;
 
 pub(super) unsafe fn run(context: &mut Context, step: &Single) {
     copy(context, &step.inputs[0], &step.output);
+}
+
+pub(super) unsafe fn concat(context: &mut Context, step: &Single) {
+    let (Op::Concat { axis }, mut start) = (step.op, 0) else { unreachable!("it is a concat") };
+    for input in &step.inputs {
+        let range = start..start + input.shape[axis as usize];
+        start = range.end;
+        copy(context, input, &step.output.slice(axis as usize, range));
+    }
 }
 
 pub(super) unsafe fn copy(context: &mut Context, source: &View, output: &View) {

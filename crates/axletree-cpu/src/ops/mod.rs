@@ -29,6 +29,7 @@ pub(crate) fn kernel(node: &Node) -> Option<Kernel> {
     use Kernel::{Raw, Rows};
     Some(match *node.op() {
         Op::Copy => Raw(copy::run),
+        Op::Concat { .. } => Raw(copy::concat),
         Op::Binary(kind) => Rows(elementwise::binary(kind)?),
         Op::Unary(kind) => Rows(elementwise::unary(kind)?),
         Op::Glu(kind) => Rows(elementwise::glu(kind)?),

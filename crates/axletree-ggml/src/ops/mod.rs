@@ -60,6 +60,7 @@ fn read_op<'a>(name: &str, reader: &mut Reader<'a>) -> Result<(Op, Vec<&'a Tenso
             reader.skip_destination(1);
             (Op::Copy, 1..=1)
         }
+        "CONCAT" => (Op::Concat { axis: reader.word(0) }, 2..=2),
         "ADD" => (Op::Binary(Binary::Add), 2..=2),
         "SUB" => (Op::Binary(Binary::Sub), 2..=2),
         "MUL" => (Op::Binary(Binary::Mul), 2..=2),
