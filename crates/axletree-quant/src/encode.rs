@@ -2,11 +2,11 @@
 
 use half::{f16, slice::HalfFloatSliceExt};
 
-use crate::{DType, Error, error::check_lengths};
+use crate::{DType, Error, IQ4_LEVELS, error::check_lengths};
 
 type Encoder = fn(&[f32], &mut [u8]);
 
-/// Whether [`encode`] takes this type: F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0 and Q5_1.
+/// Whether [`encode`] takes this type: F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1 and IQ4_NL.
 pub fn can_encode(dtype: DType) -> bool {
     encoder(dtype).is_some()
 }
@@ -31,6 +31,7 @@ fn encoder(dtype: DType) -> Option<Encoder> {
         DType::Q5_0 => |values, bytes| blocks(values, bytes, symmetric::<22, 5>),
         DType::Q4_1 => |values, bytes| blocks(values, bytes, with_minimum::<20, 4>),
         DType::Q5_1 => |values, bytes| blocks(values, bytes, with_minimum::<24, 5>),
+        DType::IQ4_NL => |values, bytes| blocks(values, bytes, iq4_nl),
         _ => return None,
     })
 }
@@ -73,10 +74,37 @@ fn q8_0(values: &[f32; 32], block: &mut [u8; 34]) {
 
 /// The first value of the largest magnitude becomes code zero, which reaches one step further than the top code.
 fn symmetric<const BYTES: usize, const BITS: u32>(values: &[f32; 32], block: &mut [u8; BYTES]) {
-    let (magnitude, middle) = (largest_magnitude(values), (1 << (BITS - 1)) as f32);
-    let extreme = values.iter().copied().find(|value| value.abs() == magnitude && magnitude > 0.0).unwrap_or(magnitude);
-    let inverse = put_scale(block, extreme / -middle);
+    let middle = (1 << (BITS - 1)) as f32;
+    let inverse = put_scale(block, extreme(values) / -middle);
     pack::<BITS>(values, &mut block[2..], |value| value * inverse + (middle + 0.5));
+}
+
+/// The extreme value becomes the lowest level. The scale is then fitted by least squares, in favour of large values.
+fn iq4_nl(values: &[f32; 32], block: &mut [u8; 18]) {
+    let extreme = extreme(values);
+    if extreme.abs() < 1e-15 {
+        return block.fill(0);
+    }
+    let inverse = 1.0 / (extreme / f32::from(IQ4_LEVELS[0]));
+    let code = |value: f32| {
+        let middles = IQ4_LEVELS.windows(2).map(|pair| (f32::from(pair[0]) + f32::from(pair[1])) / 2.0);
+        middles.filter(|&middle| value * inverse >= middle).count()
+    };
+    let (mut products, mut squares) = (0.0, 0.0);
+    for &value in values {
+        let level = f32::from(IQ4_LEVELS[code(value)]);
+        products += value * value * level * value;
+        squares += value * value * level * level;
+    }
+    put_scale(block, products / squares);
+    pack::<4>(values, &mut block[2..], |value| code(value) as f32);
+}
+
+/// The first value of the largest magnitude.
+#[inline]
+fn extreme(values: &[f32; 32]) -> f32 {
+    let magnitude = largest_magnitude(values);
+    values.iter().copied().find(|value| value.abs() == magnitude && magnitude > 0.0).unwrap_or(magnitude)
 }
 
 fn with_minimum<const BYTES: usize, const BITS: u32>(values: &[f32; 32], block: &mut [u8; BYTES]) {

@@ -86,17 +86,22 @@ fn every_type_the_package_decodes_is_decoded_identically() {
     }
 }
 
+/// The package cannot encode IQ4_NL.
+fn both_encode(dtype: DType) -> bool {
+    can_encode(dtype) && dtype != DType::IQ4_NL
+}
+
 #[test]
 fn encoding_equals_the_package() {
     let values = values();
     let write = |folder: &Path| {
-        for dtype in types(can_encode) {
+        for dtype in types(both_encode) {
             fs::write(folder.join(format!("{dtype}.values")), bytemuck::cast_slice(&values)).unwrap();
         }
     };
     let Some(folder) = ask_oracle(write) else { return };
 
-    for dtype in types(can_encode) {
+    for dtype in types(both_encode) {
         let expected = fs::read(folder.path().join(format!("{dtype}.encoded"))).unwrap();
         let mut bytes = vec![0xaa; expected.len()];
         encode(dtype, &values, &mut bytes).unwrap();

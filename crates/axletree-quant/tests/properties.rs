@@ -49,6 +49,7 @@ fn a_round_trip_at_an_odd_address_stays_within_a_step() {
         (DType::Q5_1, 2.0 / 31.0),
         (DType::Q4_0, 1.01 / 8.0),
         (DType::Q4_1, 2.0 / 15.0),
+        (DType::IQ4_NL, 24.0 / 127.0),
     ];
     assert_eq!(steps.len(), DType::ALL.iter().filter(|&&dtype| can_encode(dtype)).count());
     for (dtype, step) in steps {
