@@ -194,6 +194,166 @@
 // Integers: axis.
 #define AXLETREE_OP_CONCAT 29
 
+// Float `x` -> float in its shape.
+// `|x|`
+#define AXLETREE_OP_ABS 30
+
+// Float `x` -> float in its shape.
+// 1, 0 or -1, as `x` is positive, zero or negative
+#define AXLETREE_OP_SIGN 31
+
+// Float `x` -> float in its shape.
+// 1 if `x` is positive, or else 0
+#define AXLETREE_OP_STEP 32
+
+// Float `x` -> float in its shape.
+// `x` if it is positive, or else `exp(x) - 1`
+#define AXLETREE_OP_ELU 33
+
+// Float `x` -> float in its shape.
+// `x / 2 * (1 + erf(x / sqrt(2)))`
+#define AXLETREE_OP_GELU_ERF 34
+
+// Float `x` -> float in its shape.
+// `x * sigmoid(1.702 x)`
+#define AXLETREE_OP_GELU_QUICK 35
+
+// Float `x` -> float in its shape.
+// `ln(1 + exp(x))`
+#define AXLETREE_OP_SOFTPLUS 36
+
+// Float `x` -> float in its shape.
+// `exp(x)`
+#define AXLETREE_OP_EXP 37
+
+// Float `x` -> float in its shape.
+// `ln(x)`
+#define AXLETREE_OP_LOG 38
+
+// Float `x` -> float in its shape.
+// `sqrt(x)`
+#define AXLETREE_OP_SQRT 39
+
+// Float `x` -> float in its shape.
+// `sin(x)`
+#define AXLETREE_OP_SIN 40
+
+// Float `x` -> float in its shape.
+// `cos(x)`
+#define AXLETREE_OP_COS 41
+
+// Float `x` -> float in its shape.
+// The greatest whole number that is not above `x`
+#define AXLETREE_OP_FLOOR 42
+
+// Float `x` -> float in its shape.
+// The least whole number that is not below `x`
+#define AXLETREE_OP_CEIL 43
+
+// Float `x` -> float in its shape.
+// The nearest whole number, with ties away from zero
+#define AXLETREE_OP_ROUND 44
+
+// Float `x` -> float in its shape.
+// `x` without its fraction
+#define AXLETREE_OP_TRUNC 45
+
+// Float `x` -> float in its shape.
+// `x` if it is positive, or else `x * slope`
+// Reals: slope.
+#define AXLETREE_OP_LEAKY_RELU 46
+
+// Float `gate`, float `up` of the same shape -> float in that shape.
+// `relu(gate) * up`
+#define AXLETREE_OP_GLU_RELU 47
+
+// Float `gate`, float `up` of the same shape -> float in that shape.
+// `gelu_erf(gate) * up`
+#define AXLETREE_OP_GLU_GELU_ERF 48
+
+// Float `gate`, float `up` of the same shape -> float in that shape.
+// `gelu_quick(gate) * up`
+#define AXLETREE_OP_GLU_GELU_QUICK 49
+
+// Float `gate`, float `up` of the same shape -> float in that shape.
+// `silu(min(gate, limit)) * clamp(up, -limit, limit)`
+// Reals: limit.
+#define AXLETREE_OP_GLU_LIMITED_SILU 50
+
+// Float `x` -> I32, rounded towards zero; or I32 `x` -> F32.
+#define AXLETREE_OP_CAST 51
+
+// Float `x`, whose values are not read -> float in its shape, with `start + step * i` in column `i`.
+// Reals: start, step.
+#define AXLETREE_OP_FILL 52
+
+// F32 `x` -> each row divided by `max(sqrt(sum(x^2)), eps)`.
+// Reals: eps.
+#define AXLETREE_OP_L2_NORM 53
+
+// F32 `x` -> each row's running sums.
+#define AXLETREE_OP_CUMSUM 54
+
+// F32 `x [len, ..]` -> I32 `[k, ..]`: the indices of each row's `k` largest values, as `ArgSort` orders them.
+// Integers: k.
+#define AXLETREE_OP_TOP_K 55
+
+// Float `x` -> float in its shape: one triangle of each matrix, and zeros elsewhere.
+// Integers: upper, diagonal.
+#define AXLETREE_OP_TRIANGLE 56
+
+// F32 `a [n, n, ..]`, F32 `b [k, n, ..]` -> F32 `x [k, n, ..]`, for which row `i` of `b` is the sum over `j <= i` of
+// `a[j, i]` times row `j` of `x`.
+#define AXLETREE_OP_SOLVE_TRIANGULAR 57
+
+// As `Rope`, but with I32 `positions [n, 4]`, of which each pair takes one. With `s` the pair's index modulo
+// the sum of the sections' `pairs`, that is the section that `s` falls in. If they are `interleaved`, it is
+// `s % 3` while `s / 3` is below that section's count, and otherwise the last.
+// Reals: base, scale, magnitude, extrapolation, ramp[0], ramp[1].
+// Integers: dims, halves, pairs[0], pairs[1], pairs[2], pairs[3], interleaved.
+#define AXLETREE_OP_MULTI_ROPE 58
+
+// F32 `x`, I32 `ids [taps, m]`, F32 `weights [taps, m]` -> `x` with `m` entries in one dimension, each the weighted
+// sum of the entries that its ids name. That interpolates, averages, rolls or reflects.
+// Integers: axis.
+#define AXLETREE_OP_RESAMPLE 59
+
+// F32 `x` -> the largest value in each window along one dimension, and at least the lowest finite F32.
+// Integers: axis, size, stride, padding.
+#define AXLETREE_OP_MAX_POOL 60
+
+// Float `x [W, H, C, N]` -> float `[size[0] * size[1] * C, w, h, N]`: what lies under each place of the window,
+// with zeros in the padding.
+// Integers: size[0], size[1], stride[0], stride[1], padding[0], padding[1], dilation[0], dilation[1].
+#define AXLETREE_OP_IM2COL 61
+
+// Float `kernel [kw, kh, c, outputs]`, float `x [W, H, C, N]` -> float `[w, h, outputs, N]`, their correlation.
+//
+// Channels and outputs fall into `C / c` groups, so with `c` of 1 it is depthwise.
+// Integers: stride[0], stride[1], padding[0], padding[1], dilation[0], dilation[1].
+#define AXLETREE_OP_CONV2D 62
+
+// F32 `x [taps - 1 + n, channels, sequences]`, F32 `kernel [taps, channels]` -> F32 `[channels, n, sequences]`: each
+// channel's causal convolution.
+#define AXLETREE_OP_SSM_CONV 63
+
+// Mamba's scan. F32 `states [d, e, heads, cells]`, `x [e, heads, n, sequences]`, `dt [heads, n, sequences]`,
+// `A [1 or d, heads]`, `B` and `C [d, groups, n, sequences]`, I32 `ids [sequences]` that name the first states
+// -> one F32 row: `y` in `x`'s shape, then `[d, e, heads, sequences]` for each snapshot.
+//
+// With `t = softplus(dt)`, each token makes row `j` of a state `s * exp(t * A) + B * t * x[j]`, and `y[j]` is
+// `s . C`. Neighbouring heads share a group.
+// Integers: snapshots.
+#define AXLETREE_OP_SSM_SCAN 64
+
+// F32 `q` and `k [d, h, n, b]`, `v [d, heads, n, sequences]`, `gate [1 or d, heads, n, sequences]`,
+// `beta [1, heads, n, sequences]`, `state [d, d, heads, sequences]` -> one F32 row, packed as for `SsmScan`.
+//
+// Each token multiplies row `j` of the state, `s`, by `exp(gate)` and then adds `k * beta * (v[j] - s . k)`, and
+// `y[j]` is `s . q / sqrt(d)`. The heads of `q` and `k` are repeated whole; neighbouring sequences share theirs.
+// Integers: snapshots.
+#define AXLETREE_OP_GATED_DELTA_NET 65
+
 // A host loads only plugins of its own major version.
 #define AXLETREE_ABI_MAJOR 1
 

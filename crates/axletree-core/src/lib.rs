@@ -37,9 +37,9 @@ pub use host::HostMemory;
 pub use info::{BufferTypeInfo, DeviceInfo, DeviceKind, Support};
 pub use layout::{Layout, Shape};
 pub use node::{Node, Operand};
+pub use op::{Binary, Glu, Op, Rope, Sections, Unary, Window};
 #[doc(hidden)]
-pub use op::description;
-pub use op::{Binary, Glu, Op, Rope, Unary};
+pub use op::{Internal, description};
 pub use options::{Cancel, RunOptions};
 pub use program::Program;
 pub use registry::{Registry, Skipped};

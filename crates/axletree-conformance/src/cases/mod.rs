@@ -3,6 +3,7 @@
 mod attention;
 mod chains;
 mod elementwise;
+mod hybrid;
 mod indexed;
 mod matmul;
 mod memory;
@@ -55,6 +56,7 @@ pub(crate) fn all() -> Vec<Case> {
         matmul::add,
         attention::add,
         chains::add,
+        hybrid::add,
         samples::add,
     ] {
         add(&mut cases);

@@ -1,8 +1,10 @@
 //! The plain interpreter that every backend is compared with.
 
 mod device;
+mod layers;
 pub(crate) mod ops;
 pub(crate) mod products;
+mod recurrences;
 pub(crate) mod view;
 
 use std::time::Instant;

@@ -1,14 +1,22 @@
 //! What each op means, in `f64`.
 
-use axletree_core::{Binary, Error, ErrorKind, Glu, Op, Result, Rope, Shape, Unary};
+use axletree_core::description::Indices;
+use axletree_core::{Binary, Error, ErrorKind, Glu, Internal, Op, Result, Rope, Shape, Unary};
 
 use super::products::{attention, dot, pair_rows};
 use super::view::{RowIndex, View, row_indices};
+use super::{layers, recurrences};
 
 /// The op's values, in order. For `SetRows`, these are the rows to be written.
 pub(crate) fn evaluate(op: &Op, inputs: &[View], result: Shape) -> Result<Vec<f64>> {
     let x = inputs[0];
     let by_row = |make: &dyn Fn(RowIndex) -> Vec<f64>| row_indices(result).flat_map(make).collect();
+    let by_value = |make: &dyn Fn(usize, usize, f64) -> f64| {
+        by_row(&|row| x.row(row).into_iter().enumerate().map(|(column, value)| make(column, row[0], value)).collect())
+    };
+    if let Some(Indices { input, of: (0, axis), may_skip: false }) = op.description().indices {
+        inputs[input].values().into_iter().try_for_each(|id| checked_index(id, x.shape()[axis], "row").map(drop))?;
+    }
     Ok(match *op {
         _ if moves(op) => moved_rows(op, inputs, result, View::row)?,
         Op::SetRows => x.values(),
@@ -39,7 +47,12 @@ pub(crate) fn evaluate(op: &Op, inputs: &[View], result: Shape) -> Result<Vec<f6
         }
         Op::Rope(rope) => {
             let (positions, frequencies) = (inputs[1].values(), frequencies(&rope, inputs.get(2)));
-            by_row(&|row| rotate(&rope, x.row(row), positions[row[1]], &frequencies))
+            by_row(&|row| rotate(&rope, x.row(row), |_| positions[row[1]], &frequencies))
+        }
+        Op::MultiRope(rope, sections) => {
+            let (positions, frequencies) = (inputs[1].values(), frequencies(&rope, inputs.get(2)));
+            let position = |token: usize, pair: usize| positions[sections.position(pair) * result[2] + token];
+            by_row(&|row| rotate(&rope, x.row(row), |pair| position(row[1], pair), &frequencies))
         }
         Op::SoftMax { scale } => {
             let sinks = inputs.get(2).map(View::values);
@@ -50,14 +63,8 @@ pub(crate) fn evaluate(op: &Op, inputs: &[View], result: Shape) -> Result<Vec<f6
             })
         }
         Op::Attention { scale, softcap } => attention(inputs, scale, softcap),
-        Op::ArgSort { descending } => by_row(&|row| {
-            // Adding zero makes the two zeros equal.
-            let keys: Vec<f64> =
-                x.row(row).iter().map(|&value| if descending { -value } else { value } + 0.0).collect();
-            let mut order: Vec<usize> = (0..keys.len()).collect();
-            order.sort_by(|&a, &b| keys[a].total_cmp(&keys[b]));
-            order.into_iter().map(|index| index as f64).collect()
-        }),
+        Op::ArgSort { descending } => by_row(&|row| ranks(&x.row(row), descending, result[0])),
+        Op::TopK { .. } => by_row(&|row| ranks(&x.row(row), true, result[0])),
         Op::SumRows => by_row(&|row| vec![x.row(row).iter().sum()]),
         Op::Pad { before, .. } => by_row(&|row| {
             let inner: RowIndex = std::array::from_fn(|axis| row[axis].wrapping_sub(before[axis + 1] as usize));
@@ -67,8 +74,47 @@ pub(crate) fn evaluate(op: &Op, inputs: &[View], result: Shape) -> Result<Vec<f6
             }
             padded
         }),
-        _ => return Err(unknown()),
+        Op::Cast => x.values(),
+        Op::Fill { start, step } => by_value(&|column, _, _| f64::from(start) + f64::from(step) * column as f64),
+        Op::L2Norm { eps } => by_row(&|row| {
+            let values = x.row(row);
+            let length = dot(&values, &values).sqrt().max(eps.into());
+            values.iter().map(|value| value / length).collect()
+        }),
+        Op::CumSum => by_row(&|row| {
+            let values = x.row(row);
+            (1..=values.len()).map(|len| values[..len].iter().sum()).collect()
+        }),
+        Op::Triangle { upper, diagonal } => by_value(&|column, row, value| {
+            if if column == row { diagonal } else { (column > row) == upper } { value } else { 0.0 }
+        }),
+        Op::SolveTriangular => layers::solve_triangular(inputs, result),
+        Op::Resample { axis } => layers::resample(axis, inputs, result),
+        Op::MaxPool { axis, size, stride, padding } => layers::max_pool(axis, [size, stride, padding], inputs, result),
+        Op::Im2Col { size, window } => layers::im2col(size, window, inputs, result),
+        Op::Conv2d(window) => layers::conv2d(window, inputs, result),
+        Op::SsmConv => layers::ssm_conv(inputs, result),
+        Op::Internal(Internal::Xielu { negative, positive, beta, eps }) => by_value(&|_, _, x| {
+            let below = f64::from(negative) * (x.min(eps.into()).exp_m1() - x);
+            f64::from(beta) * x + if x > 0.0 { f64::from(positive) * x * x } else { below }
+        }),
+        Op::Internal(Internal::LightningIndexer) => layers::lightning_indexer(inputs, result),
+        Op::Internal(Internal::TopKMask) => layers::top_k_mask(inputs, result),
+        Op::Internal(Internal::Sinkhorn { size, eps, iterations }) => {
+            by_row(&|row| layers::sinkhorn(size as usize, eps.into(), iterations, x.row(row)))
+        }
+        Op::Internal(Internal::Col2Im { stride, padding, .. }) => layers::col2im(stride, padding, inputs, result),
+        _ => recurrences::evaluate(op, inputs).ok_or_else(unknown)?,
     })
+}
+
+/// The indices of the first `count` values in order.
+fn ranks(row: &[f64], descending: bool, count: usize) -> Vec<f64> {
+    // Adding zero makes the two zeros equal.
+    let keys: Vec<f64> = row.iter().map(|&value| if descending { -value } else { value } + 0.0).collect();
+    let mut order: Vec<usize> = (0..keys.len()).collect();
+    order.sort_by(|&a, &b| keys[a].total_cmp(&keys[b]));
+    order[..count].iter().map(|&index| index as f64).collect()
 }
 
 fn unknown() -> Error {
@@ -152,6 +198,10 @@ fn sigmoid(x: f64) -> f64 {
     1.0 / (1.0 + (-x).exp())
 }
 
+pub(super) fn softplus(x: f64) -> f64 {
+    x.max(0.0) + (-x.abs()).exp().ln_1p()
+}
+
 fn unary(kind: Unary, x: f64) -> Option<f64> {
     Some(match kind {
         Unary::Affine { scale, bias } => x * f64::from(scale) + f64::from(bias),
@@ -161,6 +211,23 @@ fn unary(kind: Unary, x: f64) -> Option<f64> {
         Unary::Silu => x * sigmoid(x),
         Unary::Gelu => x / 2.0 * (1.0 + (std::f64::consts::FRAC_2_PI.sqrt() * (x + 0.044715 * x.powi(3))).tanh()),
         Unary::Tanh => x.tanh(),
+        Unary::Abs => x.abs(),
+        Unary::Sign => f64::from(x > 0.0) - f64::from(x < 0.0),
+        Unary::Step => f64::from(x > 0.0),
+        Unary::Elu => x.max(0.0) + x.min(0.0).exp_m1(),
+        Unary::LeakyRelu { slope } => x.max(0.0) + x.min(0.0) * f64::from(slope),
+        Unary::GeluErf => x / 2.0 * libm::erfc(-x / std::f64::consts::SQRT_2),
+        Unary::GeluQuick => x * sigmoid(1.702 * x),
+        Unary::Softplus => softplus(x),
+        Unary::Exp => x.exp(),
+        Unary::Log => x.ln(),
+        Unary::Sqrt => x.sqrt(),
+        Unary::Sin => x.sin(),
+        Unary::Cos => x.cos(),
+        Unary::Floor => x.floor(),
+        Unary::Ceil => x.ceil(),
+        Unary::Round => x.round(),
+        Unary::Trunc => x.trunc(),
         _ => return None,
     })
 }
@@ -169,6 +236,12 @@ fn glu(kind: Glu, gate: f64, up: f64) -> Option<f64> {
     Some(match kind {
         Glu::Silu => unary(Unary::Silu, gate)? * up,
         Glu::Gelu => unary(Unary::Gelu, gate)? * up,
+        Glu::Relu => unary(Unary::Relu, gate)? * up,
+        Glu::GeluErf => unary(Unary::GeluErf, gate)? * up,
+        Glu::GeluQuick => unary(Unary::GeluQuick, gate)? * up,
+        Glu::LimitedSilu { limit } => {
+            unary(Unary::Silu, gate.min(limit.into()))? * unary(Unary::Clamp { min: -limit, max: limit }, up)?
+        }
         Glu::ClampedSilu { alpha, limit } => {
             let (gate, limit) = (gate.min(limit.into()), f64::from(limit));
             gate * sigmoid(f64::from(alpha) * gate) * (up.min(limit).max(-limit) + 1.0)
@@ -195,11 +268,11 @@ pub(crate) fn frequencies(rope: &Rope, factors: Option<&View>) -> Vec<f64> {
     (0..rope.dims as usize / 2).map(|pair| f64::from(rope.frequency(pair)) / factor(pair)).collect()
 }
 
-fn rotate(rope: &Rope, mut row: Vec<f64>, position: f64, frequencies: &[f64]) -> Vec<f64> {
+fn rotate(rope: &Rope, mut row: Vec<f64>, position: impl Fn(usize) -> f64, frequencies: &[f64]) -> Vec<f64> {
     let magnitude = f64::from(rope.magnitude);
     for (pair, frequency) in frequencies.iter().enumerate() {
         let (a, b) = if rope.halves { (pair, pair + frequencies.len()) } else { (2 * pair, 2 * pair + 1) };
-        let (sin, cos) = (position * frequency).sin_cos();
+        let (sin, cos) = (position(pair) * frequency).sin_cos();
         (row[a], row[b]) = (magnitude * (row[a] * cos - row[b] * sin), magnitude * (row[a] * sin + row[b] * cos));
     }
     row

@@ -1,6 +1,7 @@
 //! The operations and what they mean. All else that is known of each is in the [`table`].
 
 pub mod description;
+mod layers;
 mod parameters;
 pub(crate) mod shapes;
 mod table;
@@ -91,6 +92,95 @@ pub enum Op {
         /// The dimension in which they are joined.
         axis: u32,
     },
+    /// Float `x` → I32, rounded towards zero; or I32 `x` → F32.
+    Cast,
+    /// Float `x`, whose values are not read → float in its shape, with `start + step * i` in column `i`.
+    Fill {
+        /// The first column's value.
+        start: f32,
+        /// What each further column adds.
+        step: f32,
+    },
+    /// F32 `x` → each row divided by `max(sqrt(sum(x²)), eps)`.
+    L2Norm {
+        /// Keeps the divisor from zero.
+        eps: f32,
+    },
+    /// F32 `x` → each row's running sums.
+    CumSum,
+    /// F32 `x [len, ..]` → I32 `[k, ..]`: the indices of each row's `k` largest values, as [`Op::ArgSort`] orders them.
+    TopK {
+        /// How many.
+        k: u32,
+    },
+    /// Float `x` → float in its shape: one triangle of each matrix, and zeros elsewhere.
+    Triangle {
+        /// Keeps what is right of the diagonal, rather than left.
+        upper: bool,
+        /// Keeps the diagonal too.
+        diagonal: bool,
+    },
+    /// F32 `a [n, n, ..]`, F32 `b [k, n, ..]` → F32 `x [k, n, ..]`, for which row `i` of `b` is the sum over `j ≤ i` of
+    /// `a[j, i]` times row `j` of `x`.
+    SolveTriangular,
+    /// As [`Op::Rope`], but with I32 `positions [n, 4]`, of which each pair takes one. With `s` the pair's index modulo
+    /// the sum of the sections' `pairs`, that is the section that `s` falls in. If they are `interleaved`, it is
+    /// `s % 3` while `s / 3` is below that section's count, and otherwise the last.
+    MultiRope(Rope, Sections),
+    /// F32 `x`, I32 `ids [taps, m]`, F32 `weights [taps, m]` → `x` with `m` entries in one dimension, each the weighted
+    /// sum of the entries that its ids name. That interpolates, averages, rolls or reflects.
+    Resample {
+        /// The dimension.
+        axis: u32,
+    },
+    /// F32 `x` → the largest value in each window along one dimension, and at least the lowest finite F32.
+    MaxPool {
+        /// The dimension.
+        axis: u32,
+        /// Entries in a window.
+        size: u32,
+        /// Entries from one window to the next.
+        stride: u32,
+        /// How far the windows may reach past each end.
+        padding: u32,
+    },
+    /// Float `x [W, H, C, N]` → float `[size[0] * size[1] * C, w, h, N]`: what lies under each place of the window,
+    /// with zeros in the padding.
+    Im2Col {
+        /// The window's width and height.
+        size: [u32; 2],
+        /// How it moves.
+        window: Window,
+    },
+    /// Float `kernel [kw, kh, c, outputs]`, float `x [W, H, C, N]` → float `[w, h, outputs, N]`, their correlation.
+    ///
+    /// Channels and outputs fall into `C / c` groups, so with `c` of 1 it is depthwise.
+    Conv2d(Window),
+    /// F32 `x [taps - 1 + n, channels, sequences]`, F32 `kernel [taps, channels]` → F32 `[channels, n, sequences]`: each
+    /// channel's causal convolution.
+    SsmConv,
+    /// Mamba's scan. F32 `states [d, e, heads, cells]`, `x [e, heads, n, sequences]`, `dt [heads, n, sequences]`,
+    /// `A [1 or d, heads]`, `B` and `C [d, groups, n, sequences]`, I32 `ids [sequences]` that name the first states
+    /// → one F32 row: `y` in `x`'s shape, then `[d, e, heads, sequences]` for each snapshot.
+    ///
+    /// With `t = softplus(dt)`, each token makes row `j` of a state `s * exp(t * A) + B * t * x[j]`, and `y[j]` is
+    /// `s · C`. Neighbouring heads share a group.
+    SsmScan {
+        /// The states after this many of the last tokens are kept, the latest first. At most `n`, or 1.
+        snapshots: u32,
+    },
+    /// F32 `q` and `k [d, h, n, b]`, `v [d, heads, n, sequences]`, `gate [1 or d, heads, n, sequences]`,
+    /// `beta [1, heads, n, sequences]`, `state [d, d, heads, sequences]` → one F32 row, packed as for [`Op::SsmScan`].
+    ///
+    /// Each token multiplies row `j` of the state, `s`, by `exp(gate)` and then adds `k * beta * (v[j] - s · k)`, and
+    /// `y[j]` is `s · q / sqrt(d)`. The heads of `q` and `k` are repeated whole; neighbouring sequences share theirs.
+    GatedDeltaNet {
+        /// As for [`Op::SsmScan`].
+        snapshots: u32,
+    },
+    /// No part of the stable interface.
+    #[doc(hidden)]
+    Internal(Internal),
 }
 
 /// Arithmetic on two values.
@@ -135,6 +225,43 @@ pub enum Unary {
     Gelu,
     /// `tanh(x)`
     Tanh,
+    /// `|x|`
+    Abs,
+    /// 1, 0 or -1, as `x` is positive, zero or negative
+    Sign,
+    /// 1 if `x` is positive, or else 0
+    Step,
+    /// `x` if it is positive, or else `exp(x) - 1`
+    Elu,
+    /// `x` if it is positive, or else `x * slope`
+    LeakyRelu {
+        /// The factor.
+        slope: f32,
+    },
+    /// `x / 2 * (1 + erf(x / sqrt(2)))`
+    GeluErf,
+    /// `x * sigmoid(1.702 x)`
+    GeluQuick,
+    /// `ln(1 + exp(x))`
+    Softplus,
+    /// `exp(x)`
+    Exp,
+    /// `ln(x)`
+    Log,
+    /// `sqrt(x)`
+    Sqrt,
+    /// `sin(x)`
+    Sin,
+    /// `cos(x)`
+    Cos,
+    /// The greatest whole number that is not above `x`
+    Floor,
+    /// The least whole number that is not below `x`
+    Ceil,
+    /// The nearest whole number, with ties away from zero
+    Round,
+    /// `x` without its fraction
+    Trunc,
 }
 
 /// A gate.
@@ -152,6 +279,84 @@ pub enum Glu {
         /// The bound on both inputs.
         limit: f32,
     },
+    /// `relu(gate) * up`
+    Relu,
+    /// `gelu_erf(gate) * up`
+    GeluErf,
+    /// `gelu_quick(gate) * up`
+    GeluQuick,
+    /// `silu(min(gate, limit)) * clamp(up, -limit, limit)`
+    LimitedSilu {
+        /// The bound on both inputs.
+        limit: f32,
+    },
+}
+
+/// Ops that serve one family of models. They may change in any release, and are never sent to plugins.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Internal {
+    /// Apertus's activation: `positive * x² + beta * x`, or for `x ≤ 0`, `negative * (expm1(min(x, eps)) - x) + beta * x`.
+    Xielu { negative: f32, positive: f32, beta: f32, eps: f32 },
+    /// `k`, `v`, `r`, `decay [d, heads, n, sequences]`, `bonus [d, heads]`, `state [d, d, heads, sequences]` → packed as
+    /// for [`Op::SsmScan`]. The state has a row for each key.
+    Rwkv6,
+    /// `k`, `v`, `q`, `decay`, `state` → as for [`Internal::Rwkv6`].
+    GatedLinearAttention { scale: f32 },
+    /// `r`, `decay`, `k`, `v`, `a`, `b`, `state` → as for [`Internal::Rwkv6`], but with a row for each value.
+    Rwkv7,
+    /// `q [d, heads, n, streams]`, real `k [d, 1, len, streams]`, `weights [heads, n, 1, streams]`, `mask [len, n, 1, s]`
+    /// → `[len, n, 1, streams]`: the mask plus the weighted sum of `relu(q · k)` over the heads.
+    LightningIndexer,
+    /// `mask`, I32 `picks`, `scores`, I32 `blocks [cells, count]`, I32 `extra` → the mask, hidden but for the picked
+    /// cells, or blocks of cells, whose scores are not hidden, and the extra cells. The last three may have no columns,
+    /// and then play no part. Entries that are out of range are passed over.
+    TopKMask,
+    /// Rows that each hold a square matrix → its columns divided by their sums plus `eps`; then its rows and its columns
+    /// again, for each further iteration.
+    Sinkhorn { size: u32, eps: f32, iterations: u32 },
+    /// `x [taps * channels, steps]` → `[len, channels]`: the sums of overlapping windows, less the padding at each end.
+    Col2Im { channels: u32, stride: u32, padding: u32 },
+}
+
+/// How a convolution's window moves, across and down.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Window {
+    /// Values from one place to the next.
+    pub stride: [u32; 2],
+    /// Zeros on each side.
+    pub padding: [u32; 2],
+    /// Values from one tap to the next.
+    pub dilation: [u32; 2],
+}
+
+impl Window {
+    /// A window whose taps are adjacent.
+    pub fn new(stride: [u32; 2], padding: [u32; 2]) -> Window {
+        Window { stride, padding, dilation: [1; 2] }
+    }
+}
+
+/// How [`Op::MultiRope`] shares the pairs among a token's four positions, such as its time, row and column.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Sections {
+    /// The pairs that each position turns.
+    pub pairs: [u32; 4],
+    /// Whether the first three take turns, as in Qwen3-VL, rather than follow each other, as in Qwen2-VL.
+    pub interleaved: bool,
+}
+
+impl Sections {
+    /// Which of the four positions turns this pair.
+    pub fn position(&self, pair: usize) -> usize {
+        let pairs = self.pairs.map(u64::from);
+        let sector = pair as u64 % pairs.iter().sum::<u64>().max(1);
+        if self.interleaved {
+            let turn = (sector % 3) as usize;
+            return if sector / 3 < pairs[turn] { turn } else { 3 };
+        }
+        (0..3).find(|&section| sector < pairs[..=section].iter().sum()).unwrap_or(3)
+    }
 }
 
 /// Rotary position embedding.

@@ -1,6 +1,6 @@
 //! An op's parameters as two lists of numbers, which is how the C ABI carries them.
 
-use super::Rope;
+use super::{Rope, Sections, Window};
 
 /// The most reals, and the most integers, that an op can have.
 pub const MAX_PARAMETERS: usize = 32;
@@ -102,4 +102,6 @@ macro_rules! structs {
 }
 structs! {
     Rope { dims, halves, base, scale, magnitude, extrapolation, ramp }
+    Sections { pairs, interleaved }
+    Window { stride, padding, dilation }
 }

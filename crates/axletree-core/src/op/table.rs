@@ -3,7 +3,7 @@
 use super::description::{Axis, Cut, Description, InPlace, Indices, Output, RESULT, Sample};
 use super::parameters::{Cursor, Names, Parameter, Parameters};
 use super::shapes::{self, Natural};
-use super::{Binary, Glu, Op, Rope, Unary};
+use super::{Binary, Glu, Internal, Op, Rope, Sections, Unary, Window, layers};
 use crate::error::ensure;
 use crate::{DType, Layout};
 
@@ -187,10 +187,134 @@ ops! {
         (2) F16[19, 3, 1, 2] F16[19, 3, 2, 2],
         (3) I32[19, 3, 2, 1] I32[19, 3, 2, 2],
     ];
+    30 "abs" () {Op::Unary(Unary::Abs)} => UNARY, shapes::like_first, [() F32[19, 3]];
+    31 "sign" () {Op::Unary(Unary::Sign)} => UNARY, shapes::like_first, [() F32[19, 3]];
+    32 "step" () {Op::Unary(Unary::Step)} => UNARY, shapes::like_first, [() F32[19, 3]];
+    33 "elu" () {Op::Unary(Unary::Elu)} => UNARY, shapes::like_first, [() F32[19, 3]];
+    34 "gelu_erf" () {Op::Unary(Unary::GeluErf)} => UNARY, shapes::like_first, [() F32[19, 3]];
+    35 "gelu_quick" () {Op::Unary(Unary::GeluQuick)} => UNARY, shapes::like_first, [() F32[19, 3]];
+    36 "softplus" () {Op::Unary(Unary::Softplus)} => UNARY, shapes::like_first, [() F32[19, 3]];
+    37 "exp" () {Op::Unary(Unary::Exp)} => UNARY, shapes::like_first, [() F32[19, 3]];
+    38 "log" () {Op::Unary(Unary::Log)} => UNARY, shapes::like_first, [() F32[19, 3]];
+    39 "sqrt" () {Op::Unary(Unary::Sqrt)} => UNARY, shapes::like_first, [() F32[19, 3]];
+    40 "sin" () {Op::Unary(Unary::Sin)} => UNARY, shapes::like_first, [() F32[19, 3]];
+    41 "cos" () {Op::Unary(Unary::Cos)} => UNARY, shapes::like_first, [() F32[19, 3]];
+    42 "floor" () {Op::Unary(Unary::Floor)} => UNARY, shapes::like_first, [() F32[19, 3]];
+    43 "ceil" () {Op::Unary(Unary::Ceil)} => UNARY, shapes::like_first, [() F32[19, 3]];
+    44 "round" () {Op::Unary(Unary::Round)} => UNARY, shapes::like_first, [() F32[19, 3]];
+    45 "trunc" () {Op::Unary(Unary::Trunc)} => UNARY, shapes::like_first, [() F32[19, 3]];
+    46 "leaky_relu" (slope) {Op::Unary(Unary::LeakyRelu { slope })} => UNARY, shapes::like_first, [(0.1) F32[19, 3]];
+    47 "glu_relu" () {Op::Glu(Glu::Relu)} => GLU, shapes::all_alike, [() F32[19, 3] F32[19, 3]];
+    48 "glu_gelu_erf" () {Op::Glu(Glu::GeluErf)} => GLU, shapes::all_alike, [() F32[19, 3] F32[19, 3]];
+    49 "glu_gelu_quick" () {Op::Glu(Glu::GeluQuick)} => GLU, shapes::all_alike, [() F32[19, 3] F32[19, 3]];
+    50 "glu_limited_silu" (limit) {Op::Glu(Glu::LimitedSilu { limit })} => GLU, shapes::all_alike,
+        [(2.5) F32[19, 3] F32[19, 3]];
+    51 "cast" () {Op::Cast} => Description { cuts: UNARY.cuts, ..taking(&[|dtype| dtype.is_float() || is_i32(dtype)]) },
+        |x| Ok((if x[0].dtype().is_float() { DType::I32 } else { DType::F32 }, x[0].shape())),
+        [() F32[1, 40, 2], () I32[19, 3]];
+    52 "fill" (start, step) {Op::Fill { start, step }} => Description { cuts: ROWS.cuts, ..UNARY }, shapes::like_first,
+        [(f32::NEG_INFINITY, 0.0) F32[19, 3], (3.0, 0.5) F32[2100, 2]];
+    53 "l2_norm" (eps) {Op::L2Norm { eps }} => ROWS_IN_PLACE, |x| shapes::norm(eps, x),
+        [(1e-6) F32[19, 3, 2, 2], (5.0) F32[19, 3]];
+    54 "cumsum" () {Op::CumSum} => ROWS_IN_PLACE, shapes::like_first, [() F32[300, 3, 2]];
+    55 "top_k" (k) {Op::TopK { k }} => RANKS, |x| shapes::ranks(k as usize, x),
+        [(1) F32[19, 3], (19) F32[19, 3], (7) F32[300, 3, 2, 2]];
+    56 "triangle" (upper, diagonal) {Op::Triangle { upper, diagonal }} =>
+        Description { cuts: UNARY.cuts.split_at(2).1, is_exact: true, ..UNARY }, shapes::like_first,
+        [(true, true) F32[9, 9, 2], (true, false) F32[5, 9], (false, true) F32[9, 5], (false, false) F32[9, 9, 2]];
+    57 "solve_triangular" () {Op::SolveTriangular} => Description {
+        cost: Some(|x, result| times(&[x[0].shape()[0], result.len()])),
+        ..taking(&[is_f32, is_f32])
+    }, layers::solve_triangular, [() F32[6, 6, 2, 2] F32[70, 6, 2, 2]];
+    58 "multi_rope" (rope, sections) {Op::MultiRope(rope, sections)} => ROPE, |x| shapes::rope(rope, 4, x), [
+        (Rope::new(20, true, 1e2), Sections { pairs: [2, 3, 1, 1], interleaved: false }) F32[24, 2, 3, 2] I32[3, 4],
+        (Rope::new(20, true, 1e2), Sections { pairs: [4, 3, 2, 0], interleaved: true }) F32[20, 2, 3] I32[3, 4] F32[10],
+    ];
+    59 "resample" (axis) {Op::Resample { axis }} => Description {
+        indices: Some(Indices { input: 1, of: (0, axis as usize), may_skip: false }),
+        ..taking(&[is_f32, is_i32, is_f32])
+    }, |x| layers::resample(axis, x), [
+        (0) F32[19, 3, 2] I32[4, 30] F32[4, 30],
+        (1) F32[19, 5, 2] I32[2, 7] F32[2, 7],
+        (3) F32[19, 2, 2, 3] I32[1, 4] F32[1, 4],
+    ];
+    60 "max_pool" (axis, size, stride, padding) {Op::MaxPool { axis, size, stride, padding }} =>
+        Description { is_exact: true, ..taking(&[is_f32]) }, |x| layers::max_pool(axis, size, stride, padding, x),
+        [(0, 3, 2, 1) F32[19, 3, 2], (1, 2, 1, 2) F32[19, 5, 2]];
+    61 "im2col" (size, window) {Op::Im2Col { size, window }} =>
+        Description { output: Output::Float, is_exact: true, ..taking(&[DType::is_float]) },
+        |x| layers::im2col(size, window, x),
+        [([3, 2], SKEWED) F32[19, 7, 5, 2], ([8, 2], Window::new([8, 2], [3, 0])) F32[19, 4, 3]];
+    62 "conv2d" (window) {Op::Conv2d(window)} => Description {
+        output: Output::Float,
+        cost: Some(|x, result| times(&[2, x[0].len() / x[0].shape()[3].max(1), result.len()])),
+        ..taking(&[DType::is_float, DType::is_float])
+    }, |x| layers::conv2d(window, x), [
+        (SKEWED) F32[3, 2, 5, 7] F32[19, 7, 5, 2],
+        (Window::new([1, 1], [1, 1])) F32[3, 3, 1, 4] F32[40, 5, 4, 2],
+        (Window::new([1, 1], [0, 0])) F32[2, 1, 70, 200] F32[4, 1, 140],
+    ];
+    63 "ssm_conv" () {Op::SsmConv} => taking(&[is_f32, is_f32]), layers::ssm_conv,
+        [() F32[4, 300, 2] F32[4, 300], () F32[72, 19, 2] F32[3, 19]];
+    64 "ssm_scan" (snapshots) {Op::SsmScan { snapshots }} => Description {
+        indices: Some(Indices { input: 6, of: (0, 3), may_skip: false }),
+        cost: Some(|x, _| times(&[5, x[0].shape()[0], x[1].len()])),
+        ..taking(&[is_f32, is_f32, is_f32, is_f32, is_f32, is_f32, is_i32])
+    }, |x| layers::ssm_scan(snapshots, x), [
+        (1) F32[19, 5, 4, 3] F32[5, 4, 3, 2] F32[4, 3, 2] F32[1, 4] F32[19, 2, 3, 2] F32[19, 2, 3, 2] I32[2],
+        (3) F32[9, 70, 2] F32[70, 2, 33] F32[2, 33] F32[1, 2] F32[9, 1, 33] F32[9, 1, 33] I32[1],
+        (1) F32[16, 1, 140, 3] F32[1, 140, 3, 2] F32[140, 3, 2] F32[16, 140] F32[16, 2, 3, 2] F32[16, 2, 3, 2] I32[2],
+        (2) F32[9, 3, 2] F32[3, 2, 33] F32[2, 33] F32[9, 2] F32[9, 1, 33] F32[9, 1, 33] I32[1],
+    ];
+    65 "gated_delta_net" (snapshots) {Op::GatedDeltaNet { snapshots }} => recurrence(&[is_f32 as Allows; 6]),
+        |x| layers::gated_delta_net(snapshots, x), [
+        (1) F32[19, 2, 3] F32[19, 2, 3] F32[19, 4, 3, 2] F32[1, 4, 3, 2] F32[1, 4, 3, 2] F32[19, 19, 4, 2],
+        (2) F32[19, 2, 3] F32[19, 1, 3] F32[19, 2, 3] F32[19, 2, 3] F32[1, 2, 3] F32[19, 19, 2],
+        (3) F32[70, 1, 33] F32[70, 1, 33] F32[70, 1, 33] F32[1, 1, 33] F32[1, 1, 33] F32[70, 70],
+        (1) F32[35, 1, 33] F32[35, 1, 33] F32[35, 1, 33] F32[35, 1, 33] F32[1, 1, 33] F32[35, 35],
+        (1) F32[5, 1, 0] F32[5, 1, 0] F32[5, 1, 0] F32[1, 1, 0] F32[1, 1, 0] F32[5, 5],
+    ];
+
+    0x1_0000 "xielu" (negative, positive, beta, eps) {Op::Internal(Internal::Xielu { negative, positive, beta, eps })} =>
+        UNARY, shapes::like_first, [(0.8, 0.6, 0.5, -1e-2) F32[19, 3]];
+    0x1_0001 "rwkv6" () {Op::Internal(Internal::Rwkv6)} => recurrence(&[is_f32 as Allows; 6]),
+        |x| layers::linear_attention(4, x),
+        [() F32[19, 2, 3, 2] F32[19, 2, 3, 2] F32[19, 2, 3, 2] F32[19, 2, 3, 2] F32[19, 2] F32[19, 19, 2, 2]];
+    0x1_0002 "gated_linear_attention" (scale) {Op::Internal(Internal::GatedLinearAttention { scale })} =>
+        recurrence(&[is_f32 as Allows; 5]), |x| layers::linear_attention(4, x),
+        [(0.7) F32[70, 2, 3] F32[70, 2, 3] F32[70, 2, 3] F32[70, 2, 3] F32[70, 70, 2]];
+    0x1_0003 "rwkv7" () {Op::Internal(Internal::Rwkv7)} => recurrence(&[is_f32 as Allows; 7]),
+        |x| layers::linear_attention(6, x), [
+        () F32[19, 2, 3] F32[19, 2, 3] F32[19, 2, 3] F32[19, 2, 3] F32[19, 2, 3] F32[19, 2, 3] F32[19, 19, 2],
+        () F32[35, 1, 33] F32[35, 1, 33] F32[35, 1, 33] F32[35, 1, 33] F32[35, 1, 33] F32[35, 1, 33] F32[35, 35],
+    ];
+    0x1_0004 "lightning_indexer" () {Op::Internal(Internal::LightningIndexer)} => Description {
+        cost: Some(|x, result| times(&[2, x[0].shape()[0], x[0].shape()[1], result.len()])),
+        ..taking(&[is_f32, is_real, is_f32, is_mask])
+    }, layers::lightning_indexer, [() F32[32, 35, 2, 2] F32[32, 1, 50, 2] F32[35, 2, 1, 2] F32[50, 2]];
+    0x1_0005 "top_k_mask" () {Op::Internal(Internal::TopKMask)} =>
+        Description { is_exact: true, ..taking(&[is_mask, is_i32, is_f32, is_i32, is_i32]) }, layers::top_k_mask, [
+        () F16[10, 3] I32[4, 3, 2] F32[0] I32[0] I32[0],
+        () F32[10, 3] I32[4, 3, 2] F32[7, 3, 2] I32[2, 7] I32[1, 3, 2],
+    ];
+    0x1_0006 "sinkhorn" (size, eps, iterations) {Op::Internal(Internal::Sinkhorn { size, eps, iterations })} =>
+        ROWS_IN_PLACE, |x| layers::sinkhorn(size, x), [(4, 2.0, 3) F32[16, 5]];
+    0x1_0007 "col2im" (channels, stride, padding) {Op::Internal(Internal::Col2Im { channels, stride, padding })} =>
+        taking(&[is_f32]), |x| layers::col2im(channels, stride, padding, x), [(3, 2, 1) F32[15, 7]];
+}
+
+/// A window that moves differently in each way.
+const SKEWED: Window = Window { stride: [2, 1], padding: [2, 1], dilation: [1, 3] };
+
+type Allows = fn(DType) -> bool;
+
+/// Its first input has a row for each head and token, and its state is square.
+const fn recurrence(inputs: &'static [Allows]) -> Description {
+    Description { cost: Some(|x, _| times(&[7, x[0].shape()[0], x[2].len()])), ..taking(inputs) }
 }
 
 /// An op that needs all these inputs, has a new result of its natural type, and cannot be cut.
-const fn taking(inputs: &'static [fn(DType) -> bool]) -> Description {
+const fn taking(inputs: &'static [Allows]) -> Description {
     Description {
         id: 0,
         name: "",
