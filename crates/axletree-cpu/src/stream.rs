@@ -24,7 +24,7 @@ impl CpuStream {
 
 impl backend::Stream for CpuStream {
     fn compile(&mut self, program: &Program) -> Result<Box<dyn Any + Send>> {
-        Ok(Box::new(compile::compile(&self.cpu.tier.kernels, program)))
+        Ok(Box::new(compile::compile(&self.cpu.tier.kernels, program)?))
     }
 
     unsafe fn run(&mut self, compiled: &mut (dyn Any + Send), _: &Program, options: &RunOptions) -> Result<()> {

@@ -1,11 +1,14 @@
 //! Turns a program into steps, fusing neighbours and sharing work between them.
 
+mod hybrid;
+
+use std::collections::HashMap;
 use std::ops::Range;
 
-use axletree_core::{Binary, DType, Node, Op, Operand, Program, Rope};
+use axletree_core::{Binary, DType, Node, Op, Operand, Program, Result};
 
 use crate::kernels::Kernels;
-use crate::ops::{self, Epilogue, MatMuls, Part, ScratchSize, Single, Step};
+use crate::ops::{self, Epilogue, Kernel, MatMuls, Part, Roles, ScratchSize, Single, Step};
 use crate::view::View;
 
 pub(crate) struct Compiled {
@@ -14,26 +17,35 @@ pub(crate) struct Compiled {
     pub(crate) needs: ScratchSize,
 }
 
-pub(crate) fn compile(kernels: &'static Kernels, program: &Program) -> Compiled {
-    let mut compiler = Compiler { kernels, program, nodes: program.nodes(), prepared: None, angles: None };
+pub(crate) fn compile(kernels: &'static Kernels, program: &Program) -> Result<Compiled> {
+    let mut compiler = Compiler {
+        kernels,
+        program,
+        nodes: program.nodes(),
+        prepared: None,
+        angles: None,
+        moved_inputs: HashMap::new(),
+    };
     let (mut steps, mut needs, mut index) = (Vec::new(), ScratchSize::default(), 0);
     while let Some(node) = program.nodes().get(index) {
         if node.does_nothing() {
             index += 1;
             continue;
         }
-        let (step, end) = compiler.step(index);
+        let (group, end) = compiler.steps(index)?;
         for node in &program.nodes()[index..end] {
             needs = needs.max(ops::scratch_size(kernels, node));
             compiler.forget_overwritten_angles(node.output());
         }
-        if let Step::MatMuls(products) = &step {
-            needs = needs.max(products.scratch_size());
+        for step in group {
+            if let Step::MatMuls(products) = &step {
+                needs = needs.max(products.scratch_size());
+            }
+            steps.push((index..end, step));
         }
-        steps.push((index..end, step));
         index = end;
     }
-    Compiled { steps, needs }
+    Ok(Compiled { steps, needs })
 }
 
 struct Compiler<'a> {
@@ -43,7 +55,9 @@ struct Compiler<'a> {
     /// The last matmul, whose activations the workspace still holds.
     prepared: Option<usize>,
     /// The rotation whose table of angles the workspace still holds, and the inputs that it came from.
-    angles: Option<(Rope, &'a [Operand])>,
+    angles: Option<(Op, &'a [Operand])>,
+    /// Nodes whose first input an earlier step has left elsewhere, perhaps in two parts.
+    moved_inputs: HashMap<usize, Vec<Operand>>,
 }
 
 /// A product with what is fused onto it.
@@ -56,12 +70,29 @@ struct Chain<'a> {
 }
 
 impl<'a> Compiler<'a> {
-    /// The step that starts at a node, and the first node after it.
-    fn step(&mut self, index: usize) -> (Step, usize) {
+    /// The steps that start at a node, and the first node after them.
+    fn steps(&mut self, index: usize) -> Result<(Vec<Step>, usize)> {
         let node = &self.nodes[index];
-        let Some(kernel) = ops::kernel(node) else { return self.products(index) };
-        let (mut inputs, mut output, mut end) = (node.inputs().to_vec(), *node.output(), index + 1);
-        let mut reuses_angles = false;
+        let fused = match *node.op() {
+            Op::GetRows => self.recurrence_fed_by(index).map(|_| (Vec::new(), index + 1)),
+            Op::Concat { axis: 0 } => self.join_tokens(index).map(|copies| (copies, index + 1)),
+            Op::Im2Col { size, window } => self.convolution(index, size, window).map(|step| (vec![step], index + 2)),
+            _ => None,
+        };
+        let (step, end) = match (fused, ops::kernel(node), Roles::of(node.op())) {
+            (Some(fused), ..) => return Ok(fused),
+            (_, Some(kernel), _) => self.with_kernel(index, kernel),
+            (.., Some(roles)) => self.recurrence(index, roles)?,
+            _ if *node.op() == Op::SsmConv => self.short_conv(index)?,
+            _ => self.products(index),
+        };
+        Ok((vec![step], end))
+    }
+
+    fn with_kernel(&mut self, index: usize, kernel: Kernel) -> (Step, usize) {
+        let node = &self.nodes[index];
+        let mut inputs = self.moved_inputs.remove(&index).unwrap_or_else(|| node.inputs().to_vec());
+        let (mut output, mut end, mut reuses_angles) = (*node.output(), index + 1, false);
         match *node.op() {
             Op::RmsNorm { .. } | Op::LayerNorm { .. } => {
                 for kind in [Binary::Mul, Binary::Add] {
@@ -75,15 +106,19 @@ impl<'a> Compiler<'a> {
                     (output, end) = (*result, end + 1);
                 }
             }
-            Op::Rope(rope) => {
-                let source = Some((rope, &node.inputs()[1..]));
+            op @ (Op::Rope(_) | Op::MultiRope(..)) => {
+                let source = Some((op, &node.inputs()[1..]));
                 reuses_angles = std::mem::replace(&mut self.angles, source) == source;
             }
             Op::Binary(_) | Op::Unary(_) | Op::Glu(_) => join_rows(&mut inputs, &mut output),
             _ => {}
         }
-        let (inputs, output) = (inputs.iter().map(|input| self.view(input)).collect(), self.view(&output));
+        let (inputs, output) = (self.views(&inputs), self.view(&output));
         (Step::Single(Single { op: *node.op(), kernel, inputs, output, reuses_angles }), end)
+    }
+
+    fn single(&self, op: Op, kernel: Kernel, inputs: &[Operand], output: &Operand) -> Step {
+        Step::Single(Single { op, kernel, inputs: self.views(inputs), output: self.view(output), reuses_angles: false })
     }
 
     fn forget_overwritten_angles(&mut self, written: &Operand) {
@@ -176,6 +211,10 @@ impl<'a> Compiler<'a> {
 
     fn product(&self, node: usize) -> &'static crate::kernels::MatMulKernels {
         self.kernels.product(&self.view(&self.nodes[node].inputs()[0]).layout)
+    }
+
+    fn views(&self, operands: &[Operand]) -> Vec<View> {
+        operands.iter().map(|operand| self.view(operand)).collect()
     }
 
     fn view(&self, operand: &Operand) -> View {

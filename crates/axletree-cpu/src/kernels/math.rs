@@ -37,9 +37,35 @@ pub(super) unsafe fn gelu<S: Isa>(x: S::F) -> S::F {
 }
 
 #[inline(always)]
+pub(super) unsafe fn gelu_quick<S: Isa>(x: S::F) -> S::F {
+    times_sigmoid::<S>(x, x * S::F::splat(1.702))
+}
+
+/// Through Abramowitz and Stegun's formula 7.1.26 for `erfc`, which is exact to 1.5e-7.
+#[inline(always)]
+pub(super) unsafe fn gelu_erf<S: Isa>(x: S::F) -> S::F {
+    let (zero, one) = (S::F::splat(0.0), S::F::splat(1.0));
+    let magnitude = (zero - x).max(x);
+    let t = one / magnitude.mul_add(S::F::splat(0.327_591_1 * std::f32::consts::FRAC_1_SQRT_2), one);
+    let mut series = S::F::splat(1.061_405_4);
+    for coefficient in [-1.453_152, 1.421_413_7, -0.284_496_74, 0.254_829_6] {
+        series = series.mul_add(t, S::F::splat(coefficient));
+    }
+    let tail = series * t * exp::<S>(x * x * S::F::splat(-0.5));
+    (magnitude * S::F::splat(-0.5)).mul_add(tail, zero.max(x))
+}
+
+#[inline(always)]
 pub(super) unsafe fn glu<S: Isa>(kind: Glu, gate: S::F, up: S::F) -> S::F {
     match kind {
         Glu::Gelu => gelu::<S>(gate) * up,
+        Glu::Relu => S::F::splat(0.0).max(gate) * up,
+        Glu::GeluErf => gelu_erf::<S>(gate) * up,
+        Glu::GeluQuick => gelu_quick::<S>(gate) * up,
+        Glu::LimitedSilu { limit } => {
+            let gate = S::F::splat(limit).min(gate);
+            times_sigmoid::<S>(gate, gate) * S::F::splat(-limit).max(S::F::splat(limit).min(up))
+        }
         Glu::ClampedSilu { alpha, limit } => {
             let gate = S::F::splat(limit).min(gate);
             let up = S::F::splat(-limit).max(S::F::splat(limit).min(up));

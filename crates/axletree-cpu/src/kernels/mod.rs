@@ -13,6 +13,22 @@ macro_rules! kernel {
     };
 }
 
+/// Runs a body for each vector of a row, with `$left` values to go. The tail is apart, to keep the loop tight.
+macro_rules! each_vector {
+    ($len:expr, |$at:ident, $left:ident| $body:expr) => {{
+        let mut $at = 0;
+        while $at + S::LANES <= $len {
+            let $left = S::LANES;
+            $body;
+            $at += S::LANES;
+        }
+        if $at < $len {
+            let $left = $len - $at;
+            $body;
+        }
+    }};
+}
+
 mod activations;
 mod attention;
 mod convert;
@@ -21,12 +37,14 @@ mod formats;
 mod integer;
 mod math;
 mod matmul;
+mod recurrence;
 mod rows;
 mod simd;
 
 pub(crate) use attention::{BLOCK_KEYS, KeyBlock, Rows, Running, reads_in_place};
 use axletree_core::{Binary, DType, Glu, Layout, Unary};
 pub(crate) use matmul::{BLOCK_ROWS, Call, MATMUL_SCRATCH, MatMulKernels, Matrix, PANELS, even_chunk};
+pub(crate) use recurrence::{Decay, Update};
 pub(crate) use simd::Simd;
 
 use crate::isa::{DotsBf16, Isa};
@@ -69,6 +87,13 @@ pub(crate) struct Kernels {
     pub(crate) unary: unsafe fn(Unary, *const f32, *mut f32, usize),
     pub(crate) glu: unsafe fn(Glu, *const f32, *const f32, *mut f32, usize),
     pub(crate) sum: unsafe fn(*const f32, usize) -> f32,
+    dot: unsafe fn(*const f32, *const f32, usize) -> f32,
+    add_products: unsafe fn(*mut f32, *const f32, *const f32, usize),
+    add_matmul: unsafe fn(&[f32], &[f32], *mut f32),
+    /// The values of a recurrent state that one thread takes at once.
+    pub(crate) state_width: usize,
+    update_by_key: unsafe fn(*mut f32, &Update, *mut f32, *mut f32),
+    update_by_value: unsafe fn(*mut f32, &Update, *mut f32, *mut f32),
     pub(crate) rms_norm: unsafe fn(f32, *const f32, Option<*const f32>, *mut f32, usize),
     pub(crate) exponentiate: unsafe fn(*mut f32, usize, f32) -> (f32, f32),
     pub(crate) rotate: unsafe fn(bool, *const f32, *const f32, *mut f32, usize),
@@ -97,6 +122,16 @@ impl Kernels {
             unary: kernel!(S, |kind, x, out, len| rows::unary::<S>(kind, x, out, len)),
             glu: kernel!(S, |kind, gate, up, out, len| rows::glu::<S>(kind, gate, up, out, len)),
             sum: kernel!(S, |x, len| rows::sum::<S>(x, len)),
+            dot: kernel!(S, |a, b, len| rows::dot::<S>(a, b, len)),
+            add_products: kernel!(S, |sums, a, b, len| rows::add_products::<S>(sums, a, b, len)),
+            add_matmul: kernel!(S, |a, panel, sums| rows::add_matmul::<S>(a, panel, sums)),
+            state_width: recurrence::tile_vectors::<S>() * S::LANES,
+            update_by_key: kernel!(S, |state, update, read, probed| recurrence::update_by_key::<S>(
+                state, update, read, probed
+            )),
+            update_by_value: kernel!(S, |state, update, read, probed| recurrence::update_by_value::<S>(
+                state, update, read, probed
+            )),
             rms_norm: kernel!(S, |eps, x, weights, out, len| rows::rms_norm::<S>(eps, x, weights, out, len)),
             exponentiate: kernel!(S, |logits, len, floor| rows::exponentiate::<S>(logits, len, floor)),
             rotate: kernel!(S, |halves, x, table, out, dims| rows::rotate::<S>(halves, x, table, out, dims)),

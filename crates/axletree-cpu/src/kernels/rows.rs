@@ -2,12 +2,12 @@
 
 use axletree_core::{Binary, Glu, Unary};
 
-use super::math;
+use super::{float, math};
 use crate::isa::{Floats, Isa, MAX_LANES};
 
 /// Loads up to a vector of values; the other lanes hold `padding`.
 #[inline(always)]
-unsafe fn load<S: Isa>(from: *const f32, len: usize, padding: f32) -> S::F {
+pub(super) unsafe fn load<S: Isa>(from: *const f32, len: usize, padding: f32) -> S::F {
     if len >= S::LANES {
         return S::F::load(from);
     }
@@ -17,29 +17,13 @@ unsafe fn load<S: Isa>(from: *const f32, len: usize, padding: f32) -> S::F {
 }
 
 #[inline(always)]
-unsafe fn store<S: Isa>(values: S::F, to: *mut f32, len: usize) {
+pub(super) unsafe fn store<S: Isa>(values: S::F, to: *mut f32, len: usize) {
     if len >= S::LANES {
         return values.store(to);
     }
     let mut lanes = [0.0; MAX_LANES];
     values.store(lanes.as_mut_ptr());
     to.copy_from_nonoverlapping(lanes.as_ptr(), len);
-}
-
-/// Runs a body for each vector of a row, with `$left` values to go. The tail is apart, to keep the loop tight.
-macro_rules! each_vector {
-    ($len:expr, |$at:ident, $left:ident| $body:expr) => {{
-        let mut $at = 0;
-        while $at + S::LANES <= $len {
-            let $left = S::LANES;
-            $body;
-            $at += S::LANES;
-        }
-        if $at < $len {
-            let $left = $len - $at;
-            $body;
-        }
-    }};
 }
 
 /// Sets `$out` to an expression of the named rows, value by value.
@@ -71,6 +55,9 @@ pub(super) unsafe fn unary<S: Isa>(kind: Unary, x: *const f32, out: *mut f32, le
         Unary::Sigmoid => map!(out, len, |x| math::times_sigmoid::<S>(S::F::splat(1.0), x)),
         Unary::Silu => map!(out, len, |x| math::times_sigmoid::<S>(x, x)),
         Unary::Gelu => map!(out, len, |x| math::gelu::<S>(x)),
+        Unary::GeluErf => map!(out, len, |x| math::gelu_erf::<S>(x)),
+        Unary::GeluQuick => map!(out, len, |x| math::gelu_quick::<S>(x)),
+        Unary::Exp => map!(out, len, |x| math::exp::<S>(x)),
         _ => unreachable!("{kind:?} has no SIMD form"),
     }
 }
@@ -78,6 +65,32 @@ pub(super) unsafe fn unary<S: Isa>(kind: Unary, x: *const f32, out: *mut f32, le
 #[inline(always)]
 pub(super) unsafe fn glu<S: Isa>(kind: Glu, gate: *const f32, up: *const f32, out: *mut f32, len: usize) {
     map!(out, len, |gate, up| math::glu::<S>(kind, gate, up));
+}
+
+#[inline(always)]
+pub(super) unsafe fn add_products<S: Isa>(out: *mut f32, a: *const f32, b: *const f32, len: usize) {
+    let sums = out.cast_const();
+    map!(out, len, |a, b, sums| a.mul_add(b, sums));
+}
+
+/// Adds `a [rows][depth]` times `panel [depth][2 vectors]` to `sums [rows][2 vectors]`.
+#[inline(always)]
+pub(super) unsafe fn add_matmul<S: Isa>(a: &[f32], panel: &[f32], sums: *mut f32) {
+    let depth = panel.len() / (2 * S::LANES);
+    let scalars = float::Scalars { data: a.as_ptr(), row_stride: depth, depth_stride: 1 };
+    float::tiles::<S, f32, 2>(
+        panel.as_ptr(),
+        depth,
+        scalars,
+        a.len() / depth,
+        #[inline(always)]
+        |row, products| {
+            for (vector, products) in products.into_iter().enumerate() {
+                let sums = sums.add((2 * row + vector) * S::LANES);
+                (S::F::load(sums) + products).store(sums);
+            }
+        },
+    );
 }
 
 #[inline(always)]

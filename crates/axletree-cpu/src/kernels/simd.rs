@@ -2,7 +2,7 @@
 
 use axletree_core::{Binary, Glu, Unary};
 
-use super::Kernels;
+use super::{Decay, Kernels, Update};
 
 /// The kernels of a tier that this CPU has.
 #[derive(Clone, Copy)]
@@ -33,8 +33,53 @@ impl<'a> Simd<'a> {
         self.0
     }
 
+    /// The columns in a panel of [`Simd::add_matmul`].
+    pub(crate) fn panel_width(self) -> usize {
+        2 * self.0.lanes
+    }
+
+    /// The values in a row of a recurrent state that has a row for each key.
+    pub(crate) fn state_width(self) -> usize {
+        self.0.state_width
+    }
+
+    /// Adds `a [rows][depth]` times `panel [depth][panel_width]` to `sums [rows][panel_width]`.
+    pub(crate) fn add_matmul(self, a: &[f32], panel: &[f32], sums: &mut [f32]) {
+        let (depth, rows) = (panel.len() / self.panel_width(), sums.len() / self.panel_width());
+        assert!(depth > 0 && a.len() == rows * depth);
+        // SAFETY: the CPU has the tier, and the kernel takes its sizes from the same lengths.
+        unsafe { (self.0.add_matmul)(a, panel, sums.as_mut_ptr()) }
+    }
+
+    /// Applies an update to a state with a row for each key or for each value, and gives what it read.
+    pub(crate) fn update_state(
+        self,
+        is_by_key: bool,
+        state: &mut [f32],
+        update: &Update,
+        [read, probed]: [&mut [f32]; 2],
+    ) {
+        let (keys, values) = (update.key.len(), update.values.len());
+        assert!(state.len() == keys * values && [read.len(), probed.len()] == [values; 2]);
+        assert!(update.query.len() == keys && update.probe.is_none_or(|probe| probe.len() == keys));
+        assert!(match update.decay {
+            Decay::PerKey(factors) => factors.len() == keys,
+            Decay::PerEntry(factors) => factors.len() == state.len() && !is_by_key,
+            Decay::None | Decay::Uniform(_) => true,
+        });
+        assert!(!is_by_key || values == self.state_width());
+        let kernel = if is_by_key { self.0.update_by_key } else { self.0.update_by_value };
+        // SAFETY: the CPU has the tier, and every slice is as long as the kernel takes it to be.
+        unsafe { kernel(state.as_mut_ptr(), update, read.as_mut_ptr(), probed.as_mut_ptr()) }
+    }
+
     checked! {
         kernels;
+
+        fn dot(a: &[f32], b: &[f32]) -> f32 where a == b => (kernels.dot)(a.as_ptr(), b.as_ptr(), a.len());
+
+        fn add_products(sums: &mut [f32], a: &[f32], b: &[f32]) where sums == a == b =>
+            (kernels.add_products)(sums.as_mut_ptr(), a.as_ptr(), b.as_ptr(), a.len());
 
         fn unary(kind: Unary, x: &[f32], out: &mut [f32]) where x == out =>
             (kernels.unary)(kind, x.as_ptr(), out.as_mut_ptr(), x.len());

@@ -7,29 +7,40 @@
 
 mod attention;
 mod context;
+mod conv;
 mod copy;
 mod elementwise;
+mod image;
 mod indexed;
 mod matmul;
+mod recurrence;
 mod rope;
 mod rowwise;
 mod safe;
+mod short_conv;
+mod solve;
+mod sparse;
 
 use axletree_core::description::{Indices, RESULT};
-use axletree_core::{Error, ErrorKind, Node, Op, Result};
+use axletree_core::{Error, ErrorKind, Internal, Node, Op, Result};
 pub(crate) use context::{Context, ScratchSize, Workspace};
 pub(crate) use matmul::{Epilogue, MatMuls, Part};
+pub(crate) use recurrence::{Recurrence, Roles};
 use safe::RowKernel;
+pub(crate) use short_conv::ShortConv;
 
 use crate::kernels::Kernels;
 use crate::view::View;
 
-/// The kernel that runs a node by itself, if there is one.
+pub(crate) const COPY: Kernel = Kernel::Raw(copy::run, copy::SCRATCH);
+pub(crate) const CONV2D: Kernel = Kernel::Raw(conv::run, conv::SCRATCH);
+
+/// The kernel that runs a node by itself, unless it has a [`Step`] of its own kind or the CPU cannot run it.
 pub(crate) fn kernel(node: &Node) -> Option<Kernel> {
     use Kernel::{Raw, Rows};
     Some(match *node.op() {
-        Op::Copy => Raw(copy::run),
-        Op::Concat { .. } => Raw(copy::concat),
+        Op::Copy => COPY,
+        Op::Concat { .. } => Raw(copy::concat, copy::SCRATCH),
         Op::Binary(kind) => Rows(elementwise::binary(kind)?),
         Op::Unary(kind) => Rows(elementwise::unary(kind)?),
         Op::Glu(kind) => Rows(elementwise::glu(kind)?),
@@ -40,23 +51,45 @@ pub(crate) fn kernel(node: &Node) -> Option<Kernel> {
         Op::ArgSort { descending } => Rows(rowwise::argsort(descending)),
         Op::SumRows => Rows(rowwise::sum()),
         Op::Pad { before, .. } => Rows(rowwise::pad(before)),
-        Op::GetRows => Raw(indexed::get_rows),
-        Op::SetRows => Raw(indexed::set_rows),
-        Op::Rope(_) => Raw(rope::run),
-        Op::Attention { .. } => Raw(attend),
+        Op::GetRows => Raw(indexed::get_rows, copy::SCRATCH),
+        Op::SetRows => Raw(indexed::set_rows, copy::SCRATCH),
+        Op::Rope(_) | Op::MultiRope(..) => Raw(rope::run, 0),
+        Op::Attention { .. } => Raw(attend, 0),
+        Op::Cast => Rows(elementwise::cast(node.output().layout.dtype())),
+        Op::Fill { start, step } => Rows(elementwise::fill(start, step)),
+        Op::Triangle { upper, diagonal } => Rows(elementwise::triangle(upper, diagonal)),
+        Op::L2Norm { eps } => Rows(rowwise::l2_norm(eps)),
+        Op::CumSum => Rows(rowwise::cumsum()),
+        Op::TopK { .. } => Rows(rowwise::argsort(true)),
+        Op::SolveTriangular => Raw(solve::run, solve::scratch_size(node)),
+        Op::Resample { axis } => Rows(image::resample(axis as usize)),
+        Op::MaxPool { axis, size, stride, padding } => Rows(image::max_pool(axis as usize, size, stride, padding)),
+        Op::Im2Col { size, window } => Rows(image::im2col(size, window)),
+        Op::Conv2d(_) => CONV2D,
+        Op::Internal(Internal::Xielu { negative, positive, beta, eps }) => {
+            Rows(elementwise::xielu(negative, positive, beta, eps))
+        }
+        Op::Internal(Internal::LightningIndexer) => Rows(sparse::lightning_indexer(node)),
+        Op::Internal(Internal::TopKMask) => Rows(sparse::top_k_mask()),
+        Op::Internal(Internal::Sinkhorn { size, eps, iterations }) => {
+            Rows(rowwise::sinkhorn(size as usize, eps, iterations))
+        }
+        Op::Internal(Internal::Col2Im { channels, stride, padding }) => Rows(image::col2im(channels, stride, padding)),
         _ => return None,
     })
 }
 
 pub(crate) enum Kernel {
     Rows(RowKernel),
-    /// A hot kernel, or one that moves blocks of any type.
-    Raw(unsafe fn(&mut Context, &Single)),
+    /// A hot kernel, or one that moves blocks of any type, and its bytes of scratch for each thread.
+    Raw(unsafe fn(&mut Context, &Single), usize),
 }
 
 #[allow(clippy::large_enum_variant, reason = "steps are built once and never moved")]
 pub(crate) enum Step {
     MatMuls(MatMuls),
+    Recurrence(Recurrence),
+    ShortConv(ShortConv),
     Single(Single),
 }
 
@@ -74,6 +107,11 @@ impl Step {
     pub(crate) unsafe fn run(&self, context: &mut Context) -> Result<()> {
         match self {
             Step::MatMuls(matmuls) => matmuls.run(context),
+            Step::Recurrence(recurrence) => recurrence.run(context),
+            Step::ShortConv(conv) => {
+                conv.run(context);
+                Ok(())
+            }
             Step::Single(single) => single.run(context),
         }
     }
@@ -87,7 +125,7 @@ impl Single {
         }
         match &self.kernel {
             Kernel::Rows(kernel) => kernel.run(context, &self.inputs, &self.output),
-            Kernel::Raw(run) => run(context, self),
+            Kernel::Raw(run, _) => run(context, self),
         }
         Ok(())
     }
@@ -105,7 +143,8 @@ pub(crate) fn refusal(node: &Node) -> Option<String> {
         Op::Copy | Op::SetRows if input != output && !axletree_quant::can_encode(output) => {
             Some(format!("{output} can be read but not written"))
         }
-        Op::MatMul | Op::MatMulId => None,
+        Op::MatMul | Op::MatMulId | Op::SsmConv => None,
+        op if Roles::of(op).is_some() => None,
         op => kernel(node).is_none().then(|| format!("this version has no kernel for {}", op.name())),
     }
 }
@@ -117,9 +156,13 @@ pub(crate) fn scratch_size(kernels: &Kernels, node: &Node) -> ScratchSize {
     match (node.op(), kernel(node)) {
         (Op::MatMul | Op::MatMulId, _) => matmul::scratch_size(kernels.product(first), first, &node.output().layout),
         (Op::Attention { .. }, _) => attention::scratch_size(node.inputs()),
-        (Op::Rope(rope), _) => rope::scratch_size(rope, first),
+        (Op::SsmConv, _) => per_thread(short_conv::scratch_size(node)),
+        // It may become a convolution.
+        (Op::Im2Col { .. }, Some(Kernel::Rows(kernel))) => per_thread(kernel.scratch_size(node).max(conv::SCRATCH)),
+        (Op::Rope(rope) | Op::MultiRope(rope, _), _) => rope::scratch_size(rope, first),
         (_, Some(Kernel::Rows(kernel))) => per_thread(kernel.scratch_size(node)),
-        (_, Some(Kernel::Raw(_)) | None) => per_thread(4 * context::SPARE_ROWS * context::SPAN),
+        (_, Some(Kernel::Raw(_, bytes))) => per_thread(bytes),
+        (op, None) => per_thread(Roles::of(op).map_or(0, |roles| roles.scratch_size(node))),
     }
 }
 

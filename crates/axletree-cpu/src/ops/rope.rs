@@ -13,7 +13,12 @@ pub(super) fn scratch_size(rope: &Rope, x: &Layout) -> ScratchSize {
 }
 
 pub(super) unsafe fn run(context: &mut Context, step: &Single) {
-    let Single { op: Op::Rope(rope), inputs, output, reuses_angles, .. } = step else { unreachable!("it is a rope") };
+    let Single { inputs, output, reuses_angles, .. } = step;
+    let (rope, sections) = match step.op {
+        Op::Rope(rope) => (rope, None),
+        Op::MultiRope(rope, sections) => (rope, Some(sections)),
+        _ => unreachable!("it is a rope"),
+    };
     let (kernels, x, dims) = (context.kernels, &inputs[0], rope.dims as usize);
     let (frequencies, [len, heads, tokens, batches]) = (context.angles, x.shape);
     let table = |token: usize| frequencies.add((token + 1) * 2 * dims);
@@ -22,8 +27,10 @@ pub(super) unsafe fn run(context: &mut Context, step: &Single) {
             frequencies.add(pair).write(rope.frequency(pair));
         }
         context.threads.each_row(tokens, 16 * dims, |token, _| {
-            let (position, table) = (inputs[1].integer(token, [0; 3]) as f64, table(token));
+            let table = table(token);
             for pair in 0..dims / 2 {
+                let position =
+                    inputs[1].integer(token, [sections.map_or(0, |sections| sections.position(pair)), 0, 0]) as f64;
                 let factor =
                     inputs.get(2).map_or(1.0, |factors| factors.column(factors.data, pair).cast::<f32>().read());
                 let (sine, cosine) = (position * f64::from(*frequencies.add(pair)) / f64::from(factor)).sin_cos();

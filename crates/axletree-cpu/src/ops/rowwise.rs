@@ -45,13 +45,50 @@ pub(super) fn softmax(scale: f32) -> RowKernel {
     })
 }
 
+/// The result may be shorter than a row, and then holds the first indices.
 pub(super) fn argsort(descending: bool) -> RowKernel {
     RowKernel::rows(move |row, out| {
-        let (values, order) = (row.input(0), bytemuck::cast_slice_mut::<f32, u32>(out));
+        let values = row.input(0);
+        let order = bytemuck::cast_slice_mut::<f32, u32>(row.spare(values.len()));
         order.iter_mut().zip(0..).for_each(|(slot, index)| *slot = index);
         // Adding zero makes the two zeros tie.
         let key = |index: &u32| values[*index as usize] * if descending { -1.0 } else { 1.0 } + 0.0;
-        order.sort_unstable_by(|a, b| key(a).total_cmp(&key(b)).then(a.cmp(b)));
+        let compare = |a: &u32, b: &u32| key(a).total_cmp(&key(b)).then(a.cmp(b));
+        if out.len() < order.len() {
+            order.select_nth_unstable_by(out.len() - 1, compare);
+        }
+        order[..out.len()].sort_unstable_by(compare);
+        out.copy_from_slice(bytemuck::cast_slice(&order[..out.len()]));
+    })
+}
+
+pub(super) fn l2_norm(eps: f32) -> RowKernel {
+    RowKernel::rows(move |row, out| {
+        let x = row.input(0);
+        row.simd.unary(affine(row.simd.dot(x, x).sqrt().max(eps).recip(), 0.0), x, out);
+    })
+}
+
+pub(super) fn cumsum() -> RowKernel {
+    RowKernel::rows(|row, out| {
+        let mut sum = 0.0;
+        for (out, &x) in out.iter_mut().zip(row.input(0)) {
+            sum += f64::from(x);
+            *out = sum as f32;
+        }
+    })
+}
+
+pub(super) fn sinkhorn(size: usize, eps: f32, iterations: u32) -> RowKernel {
+    RowKernel::rows(move |row, out| {
+        out.copy_from_slice(row.input(0));
+        for pass in 1..2 * u64::from(iterations) {
+            let (apart, step) = if pass % 2 == 1 { (1, size) } else { (size, 1) };
+            for line in 0..size {
+                let factor = (out[line * apart..].iter().step_by(step).take(size).sum::<f32>() + eps).recip();
+                out[line * apart..].iter_mut().step_by(step).take(size).for_each(|entry| *entry *= factor);
+            }
+        }
     })
 }
 

@@ -11,6 +11,8 @@ use axletree_core::{DType, Node, Shape};
 
 use super::Context;
 use super::context::{ITEM_VALUES, SPAN};
+use crate::isa::Isa;
+use crate::isa::portable::Portable;
 use crate::kernels::{Kernels, Simd};
 use crate::view::View;
 
@@ -21,6 +23,8 @@ type Work = Box<dyn Fn(&Row, &mut [f32]) + Send + Sync>;
 pub(crate) struct RowKernel {
     /// Whether it works value by value, so that rows can be cut into spans, or joined.
     is_elementwise: bool,
+    /// Values of scratch beyond the usual.
+    more_spare: usize,
     work: Work,
 }
 
@@ -28,19 +32,24 @@ impl RowKernel {
     /// `work` may read each input once through [`Row::input`], and take two more rows from [`Inputs::spare`]. An I32
     /// result is given as its bits.
     pub(super) fn rows(work: impl Fn(&Row, &mut [f32]) + Send + Sync + 'static) -> RowKernel {
-        RowKernel { is_elementwise: false, work: Box::new(work) }
+        RowKernel { is_elementwise: false, more_spare: 0, work: Box::new(work) }
     }
 
     /// As [`RowKernel::rows`], for at most [`SPAN`] columns at a time.
     pub(super) fn spans(work: impl Fn(&Row, &mut [f32]) + Send + Sync + 'static) -> RowKernel {
-        RowKernel { is_elementwise: true, work: Box::new(work) }
+        RowKernel { is_elementwise: true, more_spare: 0, work: Box::new(work) }
+    }
+
+    /// Lets the work take this many more values from [`Inputs::spare`], in a few pieces.
+    pub(super) fn with_spare(self, more_spare: usize) -> RowKernel {
+        RowKernel { more_spare, ..self }
     }
 
     /// Bytes for each thread.
     pub(super) fn scratch_size(&self, node: &Node) -> usize {
         let lens = node.inputs().iter().chain([node.output()]).map(|operand| operand.layout.shape()[0]);
         let longest = if self.is_elementwise { SPAN } else { lens.max().unwrap_or(0) };
-        spare_bytes(longest).saturating_mul(node.inputs().len() + 4)
+        spare_bytes(longest).saturating_mul(node.inputs().len() + 4).saturating_add(spare_bytes(self.more_spare))
     }
 
     /// # Safety
@@ -77,6 +86,28 @@ impl RowKernel {
     }
 }
 
+impl Context<'_> {
+    /// Calls `work(item, inputs)` in parallel, for a kernel that divides its work in its own way.
+    ///
+    /// # Safety
+    /// The views are a node's operands during a run, and the result does not lie on an input.
+    pub(super) unsafe fn each_item(
+        &mut self,
+        inputs: &[View],
+        output: &View,
+        items: usize,
+        work: impl Fn(usize, &Inputs),
+    ) {
+        let (kernels, scratch_len) = (self.kernels, self.threads.scratch_size());
+        // SAFETY: the caller's promise, and each thread has its own scratch.
+        unsafe {
+            self.threads.each_item(items, |item, scratch| {
+                work(item, &Inputs::new(kernels, inputs, output, scratch, scratch_len))
+            });
+        }
+    }
+}
+
 fn next_row([i1, i2, i3]: [usize; 3], shape: Shape) -> [usize; 3] {
     match (i1 + 1 < shape[1], i2 + 1 < shape[2]) {
         (true, _) => [i1 + 1, i2, i3],
@@ -86,13 +117,13 @@ fn next_row([i1, i2, i3]: [usize; 3], shape: Shape) -> [usize; 3] {
 }
 
 /// Bytes that [`Inputs::spare`] takes for this many values: whole cache lines.
-pub(super) fn spare_bytes(len: usize) -> usize {
+pub(super) const fn spare_bytes(len: usize) -> usize {
     len.saturating_add(15) / 16 * 64
 }
 
 /// # Safety
 /// `to` starts as many values of a row of `output`.
-pub(super) unsafe fn store(kernels: &Kernels, values: &[f32], output: &View, to: *mut u8) {
+unsafe fn store(kernels: &Kernels, values: &[f32], output: &View, to: *mut u8) {
     let dtype = if output.dtype == DType::I32 { DType::F32 } else { output.dtype };
     // SAFETY: the caller's promise.
     unsafe { (kernels.encode)(dtype, values, to, output.strides[0]) }
@@ -111,7 +142,7 @@ pub(super) struct Inputs<'a> {
 impl<'a> Inputs<'a> {
     /// # Safety
     /// The views are a node's operands during a run, and the scratch is this value's alone while it lives.
-    pub(super) unsafe fn new(
+    unsafe fn new(
         kernels: &'a Kernels,
         views: &'a [View],
         output: &'a View,
@@ -166,6 +197,44 @@ impl<'a> Inputs<'a> {
         let len = columns.len();
         // SAFETY: nobody writes the input.
         unsafe { self.load(input, row, columns, || &mut spare[..len]) }
+    }
+
+    /// Values of a real input, from an index on, in steps along one dimension. Blocks must be whole and adjacent.
+    pub(super) fn gather(
+        &self,
+        input: usize,
+        first @ [column, outer @ ..]: Shape,
+        (axis, step): (usize, usize),
+        values: &mut [f32],
+    ) {
+        let Some(last) = values.len().checked_sub(1) else { return };
+        let (view, from) = self.locate(input, outer, &(column..column + 1));
+        let block = view.dtype.block_len();
+        assert!(first[axis] + last * step < view.shape[axis] && view.data != self.output.data);
+        assert!(!view.dtype.is_integer() && !view.layout.is_weights());
+        assert!(
+            block == 1
+                || ((axis, step) == (0, 1) && column.is_multiple_of(block) && values.len().is_multiple_of(block))
+        );
+        // SAFETY: they are whole blocks of a real type, in the input, which nobody writes.
+        unsafe { (self.simd.kernels().decode)(view.dtype, from, view.strides[axis] * step, values) };
+    }
+
+    /// Asks for part of a row that will soon be read.
+    pub(super) fn prefetch(&self, input: usize, row: [usize; 3], columns: Range<usize>) {
+        let view = &self.views[input];
+        let (start, end) = (view.column(view.at(row), columns.start), view.column(view.at(row), columns.end));
+        (0..end.addr() - start.addr()).step_by(64).for_each(|line| Portable::prefetch(start.wrapping_add(line)));
+    }
+
+    /// Writes values along a row of the result, or of a view of it.
+    ///
+    /// # Safety
+    /// No other thread touches them.
+    pub(super) unsafe fn store(&self, values: &[f32], output: &View, [column, outer @ ..]: Shape) {
+        assert!(column + values.len() <= output.shape[0] && (0..3).all(|axis| outer[axis] < output.shape[axis + 1]));
+        // SAFETY: they are in the view.
+        unsafe { store(self.simd.kernels(), values, output, output.column(output.at(outer), column)) }
     }
 
     /// # Safety
@@ -230,6 +299,9 @@ impl Row<'_> {
                 index % len
             }
         };
+        if period == 0 {
+            return &[];
+        }
         let row = std::array::from_fn(|axis| wrap(self.index[axis], outer[axis]));
         let (start, len) =
             if self.is_span { (wrap(self.columns.start, period), self.columns.len()) } else { (0, period) };
