@@ -11,7 +11,7 @@ use super::buffer_type::{self, Role};
 use super::cache::Caches;
 use super::{Object, c_string, caught, event, host, lock, log, logged, stream};
 use crate::abi::{DeviceProperties, DeviceTable, Level, Tensor, Word, device_type};
-use crate::ops;
+use crate::ops::{self, Expansion};
 
 pub(super) const CPU_NAME: &str = "Axletree";
 
@@ -100,10 +100,13 @@ impl Exported {
             let layout = role_of(tensor).unwrap_or(Role::Plain).layout(tensor, tensor.view_offset)?;
             Ok(Operand { buffer: 0, layout })
         };
-        match ops::translate(host().op_name(tensor), tensor, place)?.map(|node| self.device.supports(&node)) {
-            Some(Support::No(reason)) => Err(Error::new(ErrorKind::Unsupported, reason)),
-            support => Ok(support.unwrap_or(Support::Yes)),
-        }
+        let mut expansion = Expansion::default();
+        ops::translate(host().op_name(tensor), tensor, place, &mut expansion)?;
+        expansion.nodes.iter().try_fold(Support::Yes, |best, node| match self.device.supports(node) {
+            Support::No(reason) => Err(Error::new(ErrorKind::Unsupported, reason)),
+            Support::Offload => Ok(Support::Offload),
+            _ => Ok(best),
+        })
     }
 
     /// The scheduler gives an op in place to any backend that supports it, but never moves the tensor that it changes.
@@ -206,7 +209,7 @@ extern "C" fn supports_op(device: &'static Exported, node: &Tensor) -> bool {
         let support =
             device.support(node, |tensor| device.role_of(tensor)).and_then(|_| device.check_destination(node));
         support.inspect_err(|reason| device.report_refusal(node, reason))?;
-        Ok(!device.should_repack(node))
+        Ok(!device.should_repack(node) && !ops::has_faster_form(host().op_name(node), node))
     })
     .unwrap_or(false)
 }

@@ -1,13 +1,14 @@
 //! Turns one of the host's graphs into a compiled program.
 
+use std::ops::Range;
 use std::sync::Arc;
 
-use axletree_core::{Buffer, Executable, Layout, Node, Op, Operand, Program, Result, RunOptions, Stream};
+use axletree_core::{Buffer, DType, Executable, Layout, Node, Operand, Program, Result, RunOptions, Stream};
 
 use super::buffer::Memory;
 use super::{device, host, lifetimes};
 use crate::abi::{Graph, Tensor};
-use crate::ops;
+use crate::ops::{self, CONSTANTS, Expansion, SCRATCH};
 
 /// A graph that is ready to run.
 pub(super) struct Translation {
@@ -16,19 +17,48 @@ pub(super) struct Translation {
 }
 
 impl Translation {
-    pub(super) fn new(device: &'static device::Exported, stream: &Stream, graph: &Graph) -> Result<Translation> {
-        let mut builder = Builder { device, memories: Vec::new(), buffers: Vec::new(), nodes: Vec::new() };
-        let private = lifetimes::private_results(graph.nodes(), |tensor| graph.uses(tensor));
-        for (&tensor, private) in graph.nodes().iter().zip(private).filter(|(tensor, _)| host().is_selected(tensor)) {
-            // Outside the allocator's arena every result keeps its memory, and the host may read any.
-            let temporary = private && host().buffer_of(tensor).is_some_and(|buffer| buffer.is_arena());
+    /// `scratch` is shared by a stream's translations, and is replaced if it is too small for this one.
+    pub(super) fn new(
+        device: &'static device::Exported,
+        stream: &Stream,
+        graph: &Graph,
+        nodes: Range<usize>,
+        scratch: &mut Option<Buffer>,
+    ) -> Result<Translation> {
+        let (mut memories, mut expansion, mut is_temporary) =
+            (Vec::<Arc<Memory>>::new(), Expansion::placed(), Vec::new());
+        let nodes = &graph.nodes()[nodes];
+        let private = lifetimes::private_results(nodes, |tensor| graph.uses(tensor));
+        for (&tensor, private) in nodes.iter().zip(private).filter(|(tensor, _)| host().is_selected(tensor)) {
             let name = host().op_name(tensor);
-            builder
-                .add(name, tensor, temporary)
+            ops::translate(name, tensor, |tensor| place(device, tensor, &mut memories), &mut expansion)
                 .map_err(|error| error.context(format_args!("{name} {}", tensor.name())))?;
+            // Outside the allocator's arena every result keeps its memory, and the host may read any.
+            is_temporary.resize(
+                expansion.nodes.len(),
+                private && host().buffer_of(tensor).is_some_and(|buffer| buffer.is_arena()),
+            );
         }
-        let executable = stream.compile(&Program::new(builder.buffers, builder.nodes)?)?;
-        Ok(Translation { executable, memories: builder.memories })
+        let mut buffers: Vec<Buffer> = memories.iter().map(|memory| memory.buffer().clone()).collect();
+        let (memory, mut indices) = (device.device.buffer_type(), [0; 2]);
+        if expansion.scratch_size > 0 {
+            let fitting = scratch.take().filter(|scratch| scratch.size() >= expansion.scratch_size);
+            indices[0] = buffers.len();
+            buffers.push(scratch.insert(fitting.map_or_else(|| memory.allocate(expansion.scratch_size), Ok)?).clone());
+        }
+        if !expansion.constants.is_empty() {
+            let words = Layout::new(DType::I32, &[expansion.constants.len() / 4])?;
+            let constants = memory.allocate(words.size())?.tensor(words)?;
+            constants.write_at(0, &expansion.constants)?;
+            indices[1] = buffers.len();
+            buffers.push(constants.buffer().clone());
+        }
+        let nodes = expansion.nodes.into_iter().zip(is_temporary).map(|(node, is_temporary)| {
+            let is_temporary = is_temporary || node.output().buffer == SCRATCH;
+            Ok(with_buffers(node, indices)?.temporary(is_temporary))
+        });
+        let executable = stream.compile(&Program::new(buffers, nodes.collect::<Result<_>>()?)?)?;
+        Ok(Translation { executable, memories })
     }
 
     pub(super) fn run(&self, stream: &Stream, options: &RunOptions) -> Result<()> {
@@ -40,54 +70,35 @@ impl Translation {
         self.executable.program().nodes().len()
     }
 
+    pub(super) fn operations(&self) -> u64 {
+        self.executable.program().nodes().iter().map(Node::operations).fold(0, u64::saturating_add)
+    }
+
     pub(super) fn uses(&self, memory: &Arc<Memory>) -> bool {
         self.memories.iter().any(|used| Arc::ptr_eq(used, memory))
     }
 }
 
-struct Builder {
-    device: &'static device::Exported,
-    memories: Vec<Arc<Memory>>,
-    buffers: Vec<Buffer>,
-    nodes: Vec<Node>,
+/// A tensor as an operand, whose buffer is an index into `memories`.
+fn place(device: &'static device::Exported, tensor: &Tensor, memories: &mut Vec<Arc<Memory>>) -> Result<Operand> {
+    let memory = Memory::holding(device, tensor)?;
+    let layout = memory.layout(tensor)?;
+    let buffer = memories.iter().position(|known| Arc::ptr_eq(known, &memory)).unwrap_or_else(|| {
+        memories.push(memory);
+        memories.len() - 1
+    });
+    Ok(Operand { buffer, layout })
 }
 
-impl Builder {
-    fn add(&mut self, name: &str, tensor: &Tensor, temporary: bool) -> Result<()> {
-        let Some(node) = ops::translate(name, tensor, |tensor| self.place(tensor))? else { return Ok(()) };
-        if *node.op() == Op::SetRows || !self.overwrites_input(&node) {
-            self.nodes.push(node.temporary(temporary));
-            return Ok(());
-        }
-        // The host lets results overlap inputs in more ways than backends allow, so this one takes a detour.
-        let result = *node.output();
-        let layout = Layout::new(result.layout.dtype(), &result.layout.shape())?;
-        self.buffers.push(self.device.device.buffer_type().allocate(layout.size())?);
-        let staged = Operand { buffer: self.buffers.len() - 1, layout };
-        self.nodes.push(Node::new(*node.op(), node.inputs().to_vec(), staged)?);
-        self.nodes.push(Node::new(Op::Copy, vec![staged], result)?.temporary(temporary));
-        Ok(())
+/// The node with real indices for the scratch and the constants.
+fn with_buffers(node: Node, [scratch, constants]: [usize; 2]) -> Result<Node> {
+    let real = |operand: &Operand| match operand.buffer {
+        SCRATCH => Operand { buffer: scratch, ..*operand },
+        CONSTANTS => Operand { buffer: constants, ..*operand },
+        _ => *operand,
+    };
+    if node.inputs().iter().chain([node.output()]).all(|operand| real(operand) == *operand) {
+        return Ok(node);
     }
-
-    fn place(&mut self, tensor: &Tensor) -> Result<Operand> {
-        let memory = Memory::holding(self.device, tensor)?;
-        let layout = memory.layout(tensor)?;
-        let buffer = self.buffers.iter().position(|buffer| buffer == memory.buffer()).unwrap_or_else(|| {
-            self.buffers.push(memory.buffer().clone());
-            self.memories.push(memory);
-            self.buffers.len() - 1
-        });
-        Ok(Operand { buffer, layout })
-    }
-
-    /// Whether the result overlaps an input in a way that a program may not.
-    fn overwrites_input(&self, node: &Node) -> bool {
-        let result = node.output();
-        let end = |operand: &Operand| operand.layout.offset() + operand.layout.size();
-        node.inputs().iter().enumerate().any(|(index, input)| {
-            let meets = input.layout.offset() < end(result) && result.layout.offset() < end(input);
-            let in_place = node.op().may_overwrite(index) && input.layout.coincides_with(&result.layout);
-            input.buffer == result.buffer && meets && !in_place
-        })
-    }
+    Node::new(*node.op(), node.inputs().iter().map(real).collect(), real(node.output()))
 }

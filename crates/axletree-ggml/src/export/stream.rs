@@ -3,7 +3,7 @@
 use std::ffi::{c_char, c_int, c_void};
 use std::sync::{Arc, Mutex};
 
-use axletree_core::{Cancel, ErrorKind, Result, RunOptions, Stream};
+use axletree_core::{Buffer, Cancel, ErrorKind, Result, RunOptions, Stream};
 
 use super::cache::Cache;
 use super::program::Translation;
@@ -18,6 +18,7 @@ pub(super) struct State {
     device: &'static device::Exported,
     cache: Arc<Mutex<Cache>>,
     pub(super) stream: Stream,
+    scratch: Mutex<Option<Buffer>>,
     options: Mutex<RunOptions>,
     work: Mutex<Work>,
 }
@@ -27,7 +28,6 @@ pub(super) struct State {
 struct Work {
     graphs: u64,
     nodes: u64,
-    translations: u64,
 }
 
 pub(super) extern "C" fn open(device: &'static device::Exported, _: *const c_char) -> Option<Box<Exported>> {
@@ -42,22 +42,26 @@ pub(super) extern "C" fn open(device: &'static device::Exported, _: *const c_cha
         device: device.as_word(),
     };
     let stream = logged(|| device.device.stream()).ok()?;
-    let state = State { device, cache: device.caches.add(), stream, options: Mutex::default(), work: Mutex::default() };
+    let state = State {
+        device,
+        cache: device.caches.add(),
+        stream,
+        scratch: Mutex::default(),
+        options: Mutex::default(),
+        work: Mutex::default(),
+    };
     Some(Object::new(table.words(&host().geometry), state))
 }
 
 impl State {
     /// The host's `synchronize` has no status. So this waits for the run, and a failure reaches the call that caused it.
     fn run(&self, graph: &Graph) -> Result<()> {
-        let translation = lock(&self.cache).get_or_insert(graph, || {
-            lock(&self.work).translations += 1;
-            Translation::new(self.device, &self.stream, graph)
-        })?;
-        let options = lock(&self.options).clone();
-        translation.run(&self.stream, &options)?;
+        let translate = |nodes| Translation::new(self.device, &self.stream, graph, nodes, &mut lock(&self.scratch));
+        let (parts, options) = (lock(&self.cache).get_or_insert(graph, translate)?, lock(&self.options).clone());
+        parts.iter().try_for_each(|part| part.run(&self.stream, &options))?;
         let mut work = lock(&self.work);
         work.graphs += 1;
-        work.nodes += translation.node_count() as u64;
+        work.nodes += parts.iter().map(|part| part.node_count() as u64).sum::<u64>();
         Ok(())
     }
 
@@ -72,10 +76,14 @@ extern "C" fn name(stream: &Exported) -> *const c_char {
 }
 
 extern "C" fn free(stream: Box<Exported>) {
-    let Work { graphs, nodes, translations } = *lock(&stream.work);
+    let Work { graphs, nodes } = *lock(&stream.work);
+    let Cache { translations, patches, .. } = *lock(&stream.cache);
     if graphs > 0 {
         let name = stream.device.name();
         log(Level::Info, format_args!("{name} ran {nodes} nodes in {graphs} graphs; translations: {translations}"));
+        if patches > 0 {
+            log(Level::Info, format_args!("{name} translated only the changed nodes of {patches} more graphs"));
+        }
     }
     release(stream);
 }

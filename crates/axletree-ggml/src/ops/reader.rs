@@ -32,16 +32,36 @@ impl<'a> Reader<'a> {
         if known.contains(&word) { Ok(word) } else { Err(declined(format_args!("its {meaning} is not supported"))) }
     }
 
+    pub(super) fn flag(&mut self, index: usize, meaning: &str) -> Result<bool> {
+        Ok(self.one_of(index, meaning, &[0, 1])? == 1)
+    }
+
+    /// The result's shape.
+    pub(super) fn shape(&self) -> [i64; 4] {
+        self.tensor.shape
+    }
+
     /// Passes over a source that only names the tensor which the result is a view of.
-    pub(super) fn skip_destination(&mut self, index: usize) {
+    pub(super) fn skip_source(&mut self, index: usize) {
         self.read_sources[index] = true;
     }
 
-    /// The first sources, up to the first that is missing.
-    pub(super) fn sources(&mut self, count: RangeInclusive<usize>) -> Result<Vec<&'a Tensor>> {
-        let sources: Vec<_> = (0..*count.end()).map_while(|index| self.tensor.source(index)).collect();
-        self.read_sources[..sources.len()].fill(true);
-        if count.contains(&sources.len()) { Ok(sources) } else { Err(declined("a source is missing")) }
+    /// Passes over a source of which only the shape matters.
+    pub(super) fn shape_only(&mut self, index: usize) -> Result<[i64; 4]> {
+        self.skip_source(index);
+        self.tensor.source(index).map(|source| source.shape).ok_or_else(|| declined("a source is missing"))
+    }
+
+    /// The first sources, up to the last that is set. One that was passed over is `None`.
+    pub(super) fn sources(&mut self, count: RangeInclusive<usize>) -> Result<Vec<Option<&'a Tensor>>> {
+        let tensor = self.tensor;
+        if (0..*count.start()).any(|index| tensor.source(index).is_none()) {
+            return Err(declined("a source is missing"));
+        }
+        let len = (0..*count.end()).rfind(|&index| tensor.source(index).is_some()).map_or(0, |last| last + 1);
+        Ok((0..len)
+            .map(|index| tensor.source(index).filter(|_| !std::mem::replace(&mut self.read_sources[index], true)))
+            .collect())
     }
 
     pub(super) fn finish(self) -> Result<()> {

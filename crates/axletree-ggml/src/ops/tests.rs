@@ -1,13 +1,20 @@
+use axletree_core::Node;
 use proptest::prelude::*;
 
 use super::*;
 use crate::abi::{MAX_SOURCES, PARAMETER_WORDS};
 
-fn translated(name: &str, tensor: &Tensor) -> Result<Option<Node>> {
-    translate(name, tensor, |tensor| {
+fn expanded(name: &str, tensor: &Tensor) -> Result<Vec<Node>> {
+    let place = |tensor: &Tensor| {
         let dtype = DType::from_ggml_id(tensor.type_id).unwrap();
         Ok(Operand { buffer: 0, layout: tensor.layout(dtype, 0)? })
-    })
+    };
+    let mut expansion = Expansion::default();
+    translate(name, tensor, place, &mut expansion).map(|()| expansion.nodes)
+}
+
+fn translated(name: &str, tensor: &Tensor) -> Result<Option<Node>> {
+    expanded(name, tensor).map(|mut nodes| nodes.pop())
 }
 
 fn leaf(shape: [i64; 4]) -> &'static mut Tensor {
@@ -28,11 +35,11 @@ fn known_nodes() -> Vec<(&'static str, &'static mut Tensor, usize, usize)> {
         ("RMS_NORM", Tensor::sample(x.shape, &[x]), 1, 1),
         ("SILU", Tensor::sample(x.shape, &[x]), 1, 1),
         ("SWIGLU", Tensor::sample(x.shape, &[x, x]), 2, 2),
-        ("SOFT_MAX", Tensor::sample(x.shape, &[x]), 1, 2),
-        ("PAD", Tensor::sample(x.shape, &[x]), 8, 1),
+        ("SOFT_MAX", Tensor::sample(x.shape, &[x]), 2, 3),
+        ("PAD", Tensor::sample(x.shape, &[x]), 9, 1),
         ("MUL_MAT", Tensor::sample([2, 2, 3, 1], &[x, x]), 4, 2),
-        ("ROPE", Tensor::sample(x.shape, &[x, indices(3)]), 11, 3),
-        ("FLASH_ATTN_EXT", Tensor::sample([8, 3, 2, 1], &[x, x, x]), 5, 4),
+        ("ROPE", Tensor::sample(x.shape, &[x, indices(3)]), 16, 3),
+        ("FLASH_ATTN_EXT", Tensor::sample([8, 3, 2, 1], &[x, x, x]), 5, 6),
     ]
 }
 
@@ -87,4 +94,27 @@ fn a_product_that_must_keep_its_input_needs_a_matrix_as_precise() {
     (matrix.type_id, matrix.strides) = (DType::Q8_0.ggml_id(), [34; 4]);
     product.set_source(0, matrix);
     assert!(translated("MUL_MAT", product).unwrap_err().to_string().contains("precision"));
+}
+
+/// An op that the bridge never emits has been left without its ggml name.
+#[test]
+fn every_op_stands_for_one_of_ggmls() {
+    let sources = [
+        include_str!("attention.rs"),
+        include_str!("expansion.rs"),
+        include_str!("image.rs"),
+        include_str!("names.rs"),
+        include_str!("rope.rs"),
+        include_str!("shapes.rs"),
+        include_str!("recurrent.rs"),
+    ]
+    .concat();
+    for sample in axletree_core::description::samples() {
+        let shown = format!("Op({:?}", sample.op);
+        let path: Vec<&str> = shown.split([' ', '(', ')']).collect();
+        let nested = usize::from(["Binary", "Unary", "Glu", "Internal"].contains(&path[1]));
+        let variant = path[nested..nested + 2].join("::");
+        let is_whole = |(at, _)| !sources[at + variant.len()..].starts_with(char::is_alphanumeric);
+        assert!(sources.match_indices(&variant).any(is_whole), "{variant} is not in the bridge");
+    }
 }
