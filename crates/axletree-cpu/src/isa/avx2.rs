@@ -71,7 +71,6 @@ impl Ints for I {
                 I(_mm256_unpackhi_epi64(late_ab, late_cd)),
             ]
         };
-        unsafe fn gather_halves(self, table: *const u16) -> I = I(gather(&std::mem::transmute::<__m256i, [u16; 16]>(self.0), table));
         fn mul_halves_low(self, factor: u16) -> I = I(_mm256_mullo_epi16(self.0, _mm256_set1_epi16(factor as i16)));
         fn mul_halves_high(self, factor: u16) -> I = I(_mm256_mulhi_epu16(self.0, _mm256_set1_epi16(factor as i16)));
         fn low_f16(self) -> F = {
@@ -88,16 +87,6 @@ impl Ints for I {
 #[inline(always)]
 unsafe fn every_fourth_row(first: *const u8, stride: usize) -> __m256i {
     pin(_mm256_loadu2_m128i(first.add(4 * stride).cast(), first.cast()))
-}
-
-/// Loads entries one by one, since gather instructions are slow on AMD and on patched Intel processors. The indices
-/// come through memory, which is cheaper than extracting them.
-#[inline(always)]
-pub(super) unsafe fn gather(indices: &[u16; 16], table: *const u16) -> __m256i {
-    macro_rules! entries {
-        ($($index:literal)*) => { _mm256_setr_epi16($(*table.add((&raw const indices[$index]).read_volatile().into()) as i16),*) };
-    }
-    entries!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15)
 }
 
 /// Sums four vectors at once, by transposing as it adds.
@@ -136,6 +125,7 @@ impl Isa for Avx2 {
         // The halves may wrap on the way: once a format's offset is taken off, a group's sum fits.
         fn dot_codes(sums: I, codes: I, x: I) -> I = I(_mm256_add_epi16(sums.0, _mm256_maddubs_epi16(codes.0, x.0)));
         fn finish_codes(sums: I) -> I = I(_mm256_madd_epi16(sums.0, _mm256_set1_epi16(1)));
+        fn dot_large_codes(sums: I, codes: I, x: I) -> I = sums + Self::finish_codes(I(_mm256_maddubs_epi16(codes.0, x.0)));
         // The sign moves to the activations, which are never -128, so no pair saturates.
         fn dot_bytes(sums: I, bytes: I, x: I) -> I =
             sums + Self::finish_codes(I(_mm256_maddubs_epi16(_mm256_abs_epi8(bytes.0), _mm256_sign_epi8(x.0, bytes.0))));

@@ -3,7 +3,7 @@
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use super::{Codebook, DotsBf16, Floats, Ints, Isa, intrinsics, operators};
+use super::{DotsBf16, Floats, Ints, Isa, intrinsics, operators};
 
 #[derive(Clone, Copy)]
 pub(crate) struct F(__m512);
@@ -60,11 +60,6 @@ impl Ints for I {
                 I(_mm512_unpacklo_epi64(late_ab, late_cd)),
                 I(_mm512_unpackhi_epi64(late_ab, late_cd)),
             ]
-        };
-        unsafe fn gather_halves(self, table: *const u16) -> I = {
-            let indices = transmute::<__m512i, [[u16; 16]; 2]>(self.0);
-            let (low, high) = (super::avx2::gather(&indices[0], table), super::avx2::gather(&indices[1], table));
-            I(_mm512_inserti64x4::<1>(_mm512_castsi256_si512(low), high))
         };
         fn mul_halves_low(self, factor: u16) -> I = I(_mm512_mullo_epi16(self.0, _mm512_set1_epi16(factor as i16)));
         fn mul_halves_high(self, factor: u16) -> I = I(_mm512_mulhi_epu16(self.0, _mm512_set1_epi16(factor as i16)));
@@ -134,6 +129,7 @@ impl Isa for Avx512Vbmi {
     const STREAMS: usize = Avx512Vnni::STREAMS;
     const HAS_MANY_REGISTERS: bool = true;
     const BYTE_BIAS: i32 = Avx512Vnni::BYTE_BIAS;
+    const HAS_PERMUTE_BYTES: bool = true;
 
     #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vnni,avx512vbmi")]
     unsafe fn enter<R>(kernel: impl FnOnce() -> R) -> R {
@@ -143,8 +139,7 @@ impl Isa for Avx512Vbmi {
     intrinsics! {
         fn dot_codes(sums: I, codes: I, x: I) -> I = Avx512Vnni::dot_codes(sums, codes, x);
         fn bias_bytes(bytes: I) -> I = Avx512Vnni::bias_bytes(bytes);
-        unsafe fn look_up(codebook: Codebook, indices: [I; 2]) -> [I; 2] =
-            [permute_bytes(codebook.planes[0], indices), permute_bytes(codebook.planes[1], indices)];
+        unsafe fn permute_bytes(table: &[u8], indices: [I; 2]) -> I = permute_bytes(table, indices);
     }
 }
 

@@ -72,8 +72,6 @@ pub(crate) trait Ints:
     fn shuffle(self, indices: Self) -> Self;
     /// Transposes 16 bytes of one row for each lane: vector `i` holds every row's `i`th four bytes.
     unsafe fn load_columns(first_row: *const u8, stride: usize) -> [Self; 4];
-    /// Replaces each 16-bit half by its entry.
-    unsafe fn gather_halves(self, table: *const u16) -> Self;
     /// The low 16 bits of each unsigned 16-bit half's product.
     fn mul_halves_low(self, factor: u16) -> Self;
     /// The high 16 bits of each unsigned 16-bit half's product.
@@ -95,22 +93,6 @@ pub(crate) trait Ints:
 #[inline(always)]
 pub(crate) fn pinned<S: Isa>(floats: S::F) -> S::F {
     floats.as_ints().pinned().as_floats()
-}
-
-/// A table of 16-bit points, whose count is a power of two from 256 to 2048.
-#[derive(Clone, Copy)]
-pub(crate) struct Codebook {
-    pub(crate) points: &'static [u16],
-    /// The points' low bytes, and their high bytes.
-    #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
-    pub(crate) planes: [&'static [u8]; 2],
-}
-
-/// Pairs up the even bytes of two vectors, and their odd bytes. Doing it twice changes nothing.
-#[inline(always)]
-pub(crate) unsafe fn transpose_bytes<I: Ints>([a, b]: [I; 2]) -> [I; 2] {
-    let (even, odd) = (I::splat(0x00ff_00ff), I::splat(!0x00ff_00ff));
-    [a & even | b.shl(8) & odd, a.shr(8) & even | b & odd]
 }
 
 /// An instruction tier.
@@ -135,13 +117,15 @@ pub(crate) trait Isa: 'static {
     const WIDENS_BYTES: bool = false;
     /// Whether batches go through [`Isa::arrange_steps`] and [`Isa::dot_tile`].
     const HAS_DOT_TILE: bool = false;
+    /// Whether codebooks are read through [`Isa::permute_bytes`].
+    const HAS_PERMUTE_BYTES: bool = false;
     /// Whether a block's groups are worth unrolling for a single token.
     const UNROLLS: bool = true;
 
     /// Runs an always-inlined `kernel` with this tier's instructions enabled.
     unsafe fn enter<R>(kernel: impl FnOnce() -> R) -> R;
 
-    /// Adds the products of unsigned codes below 64.
+    /// Adds the products of unsigned codes below 128.
     fn dot_codes(sums: Self::I, codes: Self::I, x: Self::I) -> Self::I;
 
     /// [`Isa::dot_codes`] for two vectors of rows.
@@ -154,6 +138,12 @@ pub(crate) trait Isa: 'static {
     #[inline(always)]
     fn finish_codes(sums: Self::I) -> Self::I {
         sums
+    }
+
+    /// [`Isa::dot_codes`] into whole lanes, for codes whose sums would outgrow 16 bits.
+    #[inline(always)]
+    fn dot_large_codes(sums: Self::I, codes: Self::I, x: Self::I) -> Self::I {
+        Self::dot_codes(sums, codes, x)
     }
 
     /// Readies signed bytes for [`Isa::dot_bytes`].
@@ -201,11 +191,9 @@ pub(crate) trait Isa: 'static {
         ((lanes & Self::I::splat(15)) + Self::I::splat(-8)).to_floats()
     }
 
-    /// Looks up one point for each byte. Indices and points are both given as their low bytes and their high bytes.
-    #[inline(always)]
-    unsafe fn look_up(codebook: Codebook, indices: [Self::I; 2]) -> [Self::I; 2] {
-        let ([even, odd], points) = (transpose_bytes(indices), codebook.points.as_ptr());
-        transpose_bytes([even.gather_halves(points), odd.gather_halves(points)])
+    /// Looks each byte up in a table of 256 to 2048 bytes. The indices are given as their low and their high bytes.
+    unsafe fn permute_bytes(_table: &[u8], _indices: [Self::I; 2]) -> Self::I {
+        unreachable!("only for tiers that have it")
     }
 
     /// Asks for a cache line, at any address.

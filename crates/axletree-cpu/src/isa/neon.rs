@@ -62,16 +62,6 @@ impl Ints for I {
             let [second, fourth] = transpose(I(vtrn2q_s32(a, b)), I(vtrn2q_s32(c, d)));
             [first, second, third, fourth]
         };
-        unsafe fn gather_halves(self, table: *const u16) -> I = {
-            let (indices, mut entries) = (vreinterpretq_u16_s32(self.0), vdupq_n_u16(0));
-            macro_rules! lanes {
-                ($($lane:literal)*) => {
-                    $(entries = vsetq_lane_u16::<$lane>(*table.add(vgetq_lane_u16::<$lane>(indices).into()), entries);)*
-                };
-            }
-            lanes!(0 1 2 3 4 5 6 7);
-            I(vreinterpretq_s32_u16(entries))
-        };
         fn mul_halves_low(self, factor: u16) -> I = I(vreinterpretq_s32_u16(vmulq_n_u16(vreinterpretq_u16_s32(self.0), factor)));
         fn mul_halves_high(self, factor: u16) -> I = {
             let halves = vreinterpretq_u16_s32(self.0);

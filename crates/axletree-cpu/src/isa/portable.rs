@@ -88,11 +88,6 @@ impl Ints for I {
     }
 
     #[inline(never)]
-    unsafe fn gather_halves(self, table: *const u16) -> I {
-        self.map_halves(|index| *table.add(index.into()))
-    }
-
-    #[inline(never)]
     fn mul_halves_low(self, factor: u16) -> I {
         self.map_halves(|half| half.wrapping_mul(factor))
     }

@@ -23,6 +23,8 @@ pub(crate) struct Rounding {
     /// Fours of values in a group.
     pub(super) steps: usize,
     pub(super) offset: i32,
+    /// Whether a dot product sums into the two 16-bit halves of a lane, which each need their start.
+    pub(super) in_halves: bool,
     /// Whether the bytes are widened to 16 bits.
     pub(super) wide: bool,
     /// Whether the groups of a super-block share one scale. Its last record then speaks for all.
@@ -66,7 +68,7 @@ unsafe fn scale_of<S: Isa>(values: &[f32]) -> (f32, f32) {
 /// Takes at most a super-block, and returns the place of the next record.
 #[inline(always)]
 unsafe fn quantize_groups<S: Isa, const LEN: usize>(
-    Rounding { offset, wide, super_blocks, .. }: Rounding,
+    Rounding { offset, in_halves, wide, super_blocks, .. }: Rounding,
     values: &[f32],
     mut record: *mut u8,
     stride: usize,
@@ -91,7 +93,7 @@ unsafe fn quantize_groups<S: Isa, const LEN: usize>(
         record.add(SCALE).cast::<f32>().write(scale);
         record.add(SUM).cast::<f32>().write(sum);
         let start = |sum: f32| (sum as i32).wrapping_mul(-offset);
-        record.add(START).cast::<i32>().write(if S::SUMS_IN_HALVES && offset != 0 {
+        record.add(START).cast::<i32>().write(if S::SUMS_IN_HALVES && in_halves && offset != 0 {
             let low = (sums * S::F::load(FIRST_PAIRS.as_ptr())).sum();
             start(low) & 0xffff | start(sum - low) << 16
         } else {

@@ -26,6 +26,12 @@ pub(crate) struct Matrix {
     pub(crate) strides: [usize; 2],
 }
 
+impl Matrix {
+    pub(super) fn end(&self) -> *const u8 {
+        self.data.wrapping_add(self.rows.wrapping_mul(self.strides[1]))
+    }
+}
+
 /// The form that a kernel takes activations in. Kernels with equal forms share them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Form {
@@ -59,10 +65,20 @@ pub(crate) struct Way<Kernel> {
 /// A call of a matrix kernel. It sets `results[token * BLOCK_ROWS + row]`.
 pub(crate) struct Call {
     pub(crate) matrix: Matrix,
+    /// The matrix that is likely to be read after this one, such as the next expert's.
+    pub(crate) following: *const u8,
     pub(crate) activations: *const u8,
     pub(crate) tokens: usize,
     pub(crate) results: *mut f32,
     pub(crate) scratch: *mut u8,
+}
+
+impl Call {
+    /// What will be read some bytes after a place in the matrix.
+    pub(super) fn ahead_of(&self, place: *const u8, bytes: usize) -> *const u8 {
+        let ahead = place.wrapping_add(bytes);
+        ahead.addr().checked_sub(self.matrix.end().addr()).map_or(ahead, |beyond| self.following.wrapping_add(beyond))
+    }
 }
 
 /// A format's kernels.
@@ -83,9 +99,10 @@ pub(crate) struct MatMulKernels {
     pub(crate) direct_tokens: usize,
 }
 
-/// How far ahead of each stream a direct kernel asks for weights.
+/// How far ahead of each stream a direct kernel asks for weights. A single stream must cover the memory's latency
+/// alone, and with room to spare, since a large block is not read at an even pace.
 pub(super) const fn prefetch_bytes<S: Isa>() -> usize {
-    if S::STREAMS == 1 { 4096 } else { 512 }
+    if S::STREAMS == 1 { 16 << 10 } else { 2 << 10 }
 }
 
 /// Divides `len` into equal chunks of at most `limit`, and returns their size.

@@ -117,9 +117,18 @@ impl MatMuls {
             let task = lists.tasks.partition_point(|&(.., end)| end <= item);
             let (part, group, _) = lists.tasks[task];
             let item = item - task.checked_sub(1).map_or(0, |earlier| lists.tasks[earlier].2);
+            let next_matrix = lists.groups[(group + 1).min(lists.groups.len() - 1)].matrix;
             let (part, group) = (&self.parts[part], &lists.groups[group]);
-            Item { kernels, lists, part, group, activations: activations.add(group.position * token_bytes), scratch }
-                .run(item);
+            Item {
+                kernels,
+                lists,
+                part,
+                group,
+                next_matrix,
+                activations: activations.add(group.position * token_bytes),
+                scratch,
+            }
+            .run(item);
         });
         Ok(())
     }
@@ -225,6 +234,8 @@ struct Item<'a> {
     lists: &'a Lists,
     part: &'a Part,
     group: &'a Group,
+    /// That of the next group, if there is one.
+    next_matrix: usize,
     activations: *const u8,
     scratch: *mut u8,
 }
@@ -261,17 +272,15 @@ impl Item<'_> {
 
     unsafe fn multiply(&self, activations: *const u8, tokens: usize, kernel: impl Fn(&Call)) {
         let call = |weights: &View, results| {
-            let ([columns, rows, a, _], index) = (weights.shape, self.group.matrix);
-            let data = match index {
-                0 => weights.data,
-                _ => match self.kernels.packing(&weights.layout) {
-                    Some(packing) => weights.data.add(index * packing.matrix_bytes()),
-                    None => weights.at([0, index % a, index / a]),
-                },
+            let ([columns, rows, a, _], packing) = (weights.shape, self.kernels.packing(&weights.layout));
+            let start = |index: usize| match packing {
+                Some(packing) => weights.data.add(index * packing.matrix_bytes()),
+                None => weights.at([0, index % a, index / a]),
             };
+            let (data, following) = (start(self.group.matrix), start(self.next_matrix));
             let matrix =
                 Matrix { data, dtype: weights.dtype, columns, rows, strides: [weights.strides[0], weights.strides[1]] };
-            kernel(&Call { matrix, activations, tokens, results, scratch: self.scratch });
+            kernel(&Call { matrix, following, activations, tokens, results, scratch: self.scratch });
         };
         call(&self.part.weights, self.results(0));
         if let Epilogue::Glu(_, up) = &self.part.epilogue {

@@ -163,7 +163,7 @@ type Unpack = unsafe fn(&Matrix, Chunk);
 unsafe fn batch<S: Isa, L: Lane<S>, const WIDTH: usize>(call: &Call, first_row: usize, unpack: Unpack) {
     /// A chunk's rows are whole 16-byte pieces in every type.
     const UNIT: usize = 16;
-    let Call { matrix, activations, tokens, results, scratch } = *call;
+    let Call { matrix, activations, tokens, results, scratch, .. } = *call;
     let (len, row_stride) = (matrix.columns / L::VALUES, token_stride::<S, L>(matrix.columns));
     results.write_bytes(0, tokens * BLOCK_ROWS);
     let chunk = even_chunk(len.div_ceil(UNIT), UNPACKED_BYTES / (4 * WIDTH * S::LANES * UNIT)) * UNIT;

@@ -5,35 +5,30 @@
 
 use axletree_core::DType;
 
-use super::{Block, Shared, full_bytes, nibble_in_each_byte, plane, swap_middle};
-use crate::isa::{Codebook, Floats, Ints, Isa, transpose_bytes};
+use super::lookup::{Codebook, Tables, transpose_bytes};
+use super::{Block, Shared, nibble_in_each_byte, plane, swap_middle};
+use crate::isa::{Floats, Ints, Isa};
 
-/// Each level, and from index 8 on its negative.
-const IQ2_LEVELS: [i8; 16] = [8, 25, 43, 0, 0, 0, 0, 0, -8, -25, -43, 0, 0, 0, 0, 0];
-const IQ3_XXS_LEVELS: [i8; 16] = [4, 12, 20, 28, 36, 44, 52, 62, -4, -12, -20, -28, -36, -44, -52, -62];
-/// The odd numbers to 15 and their negatives, plus 16.
-const IQ3_S_CODES: [i8; 16] = [17, 19, 21, 23, 25, 27, 29, 31, 15, 13, 11, 9, 7, 5, 3, 1];
+const IQ2_CODES: [i8; 16] = signed_codes([8, 25, 43, 0, 0, 0, 0, 0], 64);
+const IQ3_XXS_CODES: [i8; 16] = signed_codes([4, 12, 20, 28, 36, 44, 52, 62], 64);
+const IQ3_S_CODES: [i8; 16] = signed_codes([1, 3, 5, 7, 9, 11, 13, 15], 16);
+
+/// The code of each level, and from index 8 on that of its negative.
+const fn signed_codes(levels: [i8; 8], offset: i8) -> [i8; 16] {
+    let (mut codes, mut index) = ([0; 16], 0);
+    while index < 8 {
+        (codes[index], codes[8 + index]) = (offset + levels[index], offset - levels[index]);
+        index += 1;
+    }
+    codes
+}
 
 macro_rules! codebook {
     ($dtype:ident) => {{
         const POINTS: &[u16] = axletree_quant::codebook(DType::$dtype);
-        const PLANES: &Planes<{ POINTS.len() }> = &Planes::of(POINTS);
-        Codebook { points: POINTS, planes: [&PLANES.0[0], &PLANES.0[1]] }
+        static TABLES: Tables<{ POINTS.len() }, { 2 * POINTS.len() + 1 }> = Tables::of(POINTS);
+        TABLES.codebook()
     }};
-}
-
-#[repr(align(64))]
-struct Planes<const POINTS: usize>([[u8; POINTS]; 2]);
-
-impl<const POINTS: usize> Planes<POINTS> {
-    const fn of(points: &[u16]) -> Self {
-        let (mut planes, mut index) = ([[0; POINTS]; 2], 0);
-        while index < POINTS {
-            [planes[0][index], planes[1][index]] = points[index].to_le_bytes();
-            index += 1;
-        }
-        Planes(planes)
-    }
 }
 
 /// Gives a byte to each of the four fields of `width` bits at the bottom of a lane.
@@ -52,40 +47,57 @@ unsafe fn with_eighth_sign<I: Ints>(seven: I) -> I {
     seven | parities.shuffle(plane(seven ^ seven.shr(4), 4, 0, 0))
 }
 
-/// The two 16-bit points of each half of a span. The indices come after [`swap_middle`].
+/// Puts bits `LOW` and `HIGH` of each byte of `signs` at the top of that byte's two nibbles of level numbers.
 #[inline(always)]
-unsafe fn runs_of_eight<S: Isa>(codebook: Codebook, indices: [S::I; 2]) -> [S::I; 2] {
-    transpose_bytes(S::look_up(codebook, indices))
+unsafe fn with_signs<I: Ints, const LOW: usize, const HIGH: usize>(levels: I, signs: I) -> I {
+    let tops = const {
+        let (mut tops, mut signs) = ([0; 16], 0);
+        while signs < 16 {
+            tops[signs] = ((signs >> LOW & 1) << 3 | (signs >> HIGH & 1) << 7) as i8;
+            signs += 1;
+        }
+        tops
+    };
+    levels | I::table(&tops).shuffle(plane(signs, 4, 0, 0))
 }
 
-/// The indices and the signs come after [`swap_middle`].
+/// For each half of a span, the nibbles of steps 0 and 2 and those of steps 1 and 3. The indices of the points, and the
+/// signs, came after [`swap_middle`].
 #[inline(always)]
-unsafe fn iq2_span<S: Isa>(codebook: Codebook, indices: [S::I; 2], signs: S::I) -> Shared<S> {
-    let points = runs_of_eight::<S>(codebook, indices);
-    [points, points, nibble_in_each_byte(signs)]
+unsafe fn iq2_nibbles<S: Isa>([points, _]: [[S::I; 2]; 2], signs: S::I) -> Shared<S> {
+    let (points, signs, mask) = (transpose_bytes(points), nibble_in_each_byte(signs), S::I::splat(0x3333_3333));
+    let mut nibbles = [points; 2];
+    for half in 0..2 {
+        let (even, odd) = (points[half] & mask, points[half].shr(2) & mask);
+        nibbles[half] = [with_signs::<_, 0, 2>(even, signs[half]), with_signs::<_, 1, 3>(odd, signs[half])];
+    }
+    nibbles
 }
 
 /// Step `step` of a span, which has eight.
 #[inline(always)]
-unsafe fn iq2_codes<S: Isa>([points, _, signs]: &Shared<S>, step: usize) -> S::I {
-    full_bytes::<S>(plane(points[step / 4], 2, step % 4 * 2, 0) | plane(signs[step / 4], 1, step % 4, 3), &IQ2_LEVELS)
+unsafe fn iq2_codes<S: Isa>(nibbles: &Shared<S>, step: usize) -> S::I {
+    S::I::table(&IQ2_CODES).shuffle(plane(nibbles[step / 4][step % 2], 4, step / 2 % 2 * 4, 0))
+}
+
+/// For each half of a span, the nibbles of steps 0 and 1 and those of steps 2 and 3.
+#[inline(always)]
+unsafe fn iq3_nibbles<S: Isa>(mut points: [[S::I; 2]; 2], signs: S::I) -> Shared<S> {
+    for ([low, high], signs) in points.iter_mut().zip(nibble_in_each_byte(swap_middle(signs))) {
+        (*low, *high) = (with_signs::<_, 0, 1>(*low, signs), with_signs::<_, 2, 3>(*high, signs));
+    }
+    points
 }
 
 #[inline(always)]
-unsafe fn iq3_span<S: Isa>(codebook: Codebook, [first, second]: [[S::I; 2]; 2], signs: S::I) -> Shared<S> {
-    [S::look_up(codebook, first), S::look_up(codebook, second), nibble_in_each_byte(swap_middle(signs))]
-}
-
-/// The level number, with the sign above it.
-#[inline(always)]
-unsafe fn iq3_nibbles<S: Isa>(shared: &Shared<S>, step: usize) -> S::I {
-    plane(shared[step / 4][step / 2 % 2], 3, step % 2 * 4, 0) | plane(shared[2][step / 4], 1, step % 4, 3)
+unsafe fn iq3_codes<S: Isa>(codes: &[i8; 16], nibbles: &Shared<S>, step: usize) -> S::I {
+    S::I::table(codes).shuffle(plane(nibbles[step / 4][step / 2 % 2], 4, step % 2 * 4, 0))
 }
 
 /// An IQ1 value is -1, 0 or 1, shifted up or down by an eighth. In eighths and plus 9, that is eight times its level
 /// number, and 2 more if the shift is up.
 #[inline(always)]
-unsafe fn iq1_codes<S: Isa>([points, _, shifts]: &Shared<S>, step: usize) -> S::I {
+unsafe fn iq1_codes<S: Isa>([points, shifts]: &Shared<S>, step: usize) -> S::I {
     plane(points[step / 4], 2, step % 4 * 2, 3) | shifts[step / 4]
 }
 
@@ -109,19 +121,17 @@ unsafe fn scattered_unit<S: Isa>(block: Block<S>) -> S::F {
 }
 
 formats! {
-    block, span, shared, group, step, unit, min_unit;
+    block, span, lookup, points, shared, group, step, unit, min_unit;
 
     IQ1_S {
         fields: [(2, 1), (4, 12)],
         const OFFSET: i32 = 9,
-        const TRANSPOSED: bool = true,
-        const UNROLLS: bool = false,
+        const LOOKUPS: usize = 1,
         units: [block.half(0) * S::F::splat(0.125); 2],
+        indices: [swap_middle(block.word(2 + 4 * span)), swap_middle(spread(block.fields_from(34, 16, span), 3))],
         shared: {
-            let extra = block.bits(34, 16, 16 * span);
-            let indices = [swap_middle(block.word(2 + 4 * span)), swap_middle(spread(extra, 3))];
-            let points = runs_of_eight::<S>(codebook!(IQ1_S), indices);
-            [points, points, [iq1_shifts(extra.shr(15) | extra.shl(1) & S::I::splat(0x0001_0000)); 2]]
+            let is_down = block.bits(34, 1, 16 * span + 15);
+            [transpose_bytes(points[0]), [iq1_shifts(is_down | is_down.shl(16)); 2]]
         },
         codes: iq1_codes::<S>(shared, step),
         scale: unit * odd::<S>(block.bits(34, 3, 16 * group + 12)),
@@ -130,26 +140,28 @@ formats! {
         fields: [(4, 14)],
         const STEPS: usize = 4,
         const OFFSET: i32 = 9,
-        const TRANSPOSED: bool = true,
-        const UNROLLS: bool = false,
+        const LOOKUPS: usize = 1,
         units: [scattered_unit(block) * S::F::splat(0.125); 2],
+        indices: [swap_middle(block.word(4 * span)), plane(swap_middle(spread(block.fields_from(32, 16, span), 4)), 3, 0, 0)],
         shared: {
-            let extra = swap_middle(spread(block.fields_from(32, 16, span), 4));
-            let points = runs_of_eight::<S>(codebook!(IQ1_M), [swap_middle(block.word(4 * span)), plane(extra, 3, 0, 0)]);
-            [points, points, [iq1_shifts(extra.shr(3)), iq1_shifts(extra.shr(11))]]
+            // The top bits of a byte's two nibbles go to the bottom of the two halves.
+            let nibbles = block.bits(32, 16, 16 * span);
+            let are_down = nibbles.shr(3) | nibbles.shl(9) & S::I::splat(0x0101_0000);
+            [transpose_bytes(points[0]), [iq1_shifts(are_down), iq1_shifts(are_down.shr(8))]]
         },
         codes: iq1_codes::<S>(shared, group % 2 * 4 + step),
         scale: unit * odd::<S>(block.bits(48, 3, group / 4 * 16 + group % 4 * 3)),
     }
     IQ2_XXS {
         fields: [(2, 1), (4, 16)],
-        const FULL_BYTES: bool = true,
-        const TRANSPOSED: bool = true,
-        const UNROLLS: bool = false,
+        const OFFSET: i32 = 64,
+        const LARGE_CODES: bool = true,
+        const LOOKUPS: usize = 1,
         units: [block.half(0) * S::F::splat(0.125); 2],
+        indices: [swap_middle(block.word(2 + 8 * span)), S::I::splat(0)],
         shared: {
-            let signs = swap_middle(with_eighth_sign(spread(block.word(6 + 8 * span), 7)));
-            iq2_span::<S>(codebook!(IQ2_XXS), [swap_middle(block.word(2 + 8 * span)), S::I::splat(0)], signs)
+            let signs = with_eighth_sign(spread(block.word(6 + 8 * span), 7));
+            iq2_nibbles::<S>(points, swap_middle(signs))
         },
         codes: iq2_codes::<S>(shared, step),
         scale: unit * odd::<S>(block.word(6 + 8 * group).shr(28)),
@@ -157,13 +169,17 @@ formats! {
     IQ2_XS {
         fields: [(2, 1), (4, 18)],
         const STEPS: usize = 4,
-        const FULL_BYTES: bool = true,
-        const TRANSPOSED: bool = true,
-        const UNROLLS: bool = false,
+        const OFFSET: i32 = 64,
+        const LARGE_CODES: bool = true,
+        const LOOKUPS: usize = 1,
         units: [block.half(0) * S::F::splat(0.125); 2],
+        indices: {
+            let nine_bits = S::I::splat(0x01ff_01ff);
+            transpose_bytes([block.word(2 + 8 * span) & nine_bits, block.word(6 + 8 * span) & nine_bits])
+        },
         shared: {
-            let [low, high] = transpose_bytes([block.word(2 + 8 * span), block.word(6 + 8 * span)]);
-            iq2_span::<S>(codebook!(IQ2_XS), [low, plane(high, 1, 0, 0)], with_eighth_sign(plane(high, 7, 1, 0)))
+            let [_, high] = transpose_bytes([block.word(2 + 8 * span), block.word(6 + 8 * span)]);
+            iq2_nibbles::<S>(points, with_eighth_sign(plane(high, 7, 1, 0)))
         },
         codes: iq2_codes::<S>(shared, group % 2 * 4 + step),
         scale: unit * odd::<S>(block.bits(66, 4, 4 * group)),
@@ -171,45 +187,39 @@ formats! {
     IQ2_S {
         fields: [(2, 1), (4, 20)],
         const STEPS: usize = 4,
-        const FULL_BYTES: bool = true,
-        const TRANSPOSED: bool = true,
-        const UNROLLS: bool = false,
+        const OFFSET: i32 = 64,
+        const LARGE_CODES: bool = true,
+        const LOOKUPS: usize = 1,
         units: [block.half(0) * S::F::splat(0.125); 2],
-        shared: {
-            let indices = [swap_middle(block.word(2 + 4 * span)), swap_middle(spread(block.fields_from(66, 8, span), 2))];
-            iq2_span::<S>(codebook!(IQ2_S), indices, swap_middle(block.word(34 + 4 * span)))
-        },
+        indices: [swap_middle(block.word(2 + 4 * span)), swap_middle(spread(block.fields_from(66, 8, span), 2))],
+        shared: iq2_nibbles::<S>(points, swap_middle(block.word(34 + 4 * span))),
         codes: iq2_codes::<S>(shared, group % 2 * 4 + step),
         scale: unit * odd::<S>(block.bits(74, 4, 4 * group)),
     }
     IQ3_XXS {
         fields: [(2, 1), (4, 24)],
-        const FULL_BYTES: bool = true,
-        const TRANSPOSED: bool = true,
-        const UNROLLS: bool = false,
+        const OFFSET: i32 = 64,
+        const LARGE_CODES: bool = true,
+        const LOOKUPS: usize = 2,
         units: [block.half(0) * S::F::splat(0.25); 2],
-        shared: {
-            let indices = [[block.word(2 + 8 * span), S::I::splat(0)], [block.word(6 + 8 * span), S::I::splat(0)]];
-            iq3_span::<S>(codebook!(IQ3_XXS), indices, with_eighth_sign(spread(block.word(66 + 4 * span), 7)))
-        },
-        codes: full_bytes::<S>(iq3_nibbles::<S>(shared, step), &IQ3_XXS_LEVELS),
+        indices: [block.word(2 + 8 * span + 4 * lookup), S::I::splat(0)],
+        shared: iq3_nibbles::<S>(points, with_eighth_sign(spread(block.word(66 + 4 * span), 7))),
+        codes: iq3_codes::<S>(&IQ3_XXS_CODES, shared, step),
         scale: unit * odd::<S>(block.word(66 + 4 * group).shr(28)),
     }
     IQ3_S {
         fields: [(2, 1), (4, 27)],
         const OFFSET: i32 = 16,
-        const TRANSPOSED: bool = true,
-        const UNROLLS: bool = false,
+        const LOOKUPS: usize = 2,
         units: [block.half(0); 2],
-        shared: {
+        indices: {
             // Byte `j` gets bits `j` and `4 + j` in the same places as byte 0 has bits 0 and 4.
-            let ninth = block.bits(66, 8, 8 * span);
+            let ninth = block.fields_from(66, 8, span);
             let ninth = ninth & S::I::splat(0x33) | ninth.shl(14) & S::I::splat(0x0033_0000);
-            let ninth = ninth | ninth.shl(7);
-            let indices = [[block.word(2 + 8 * span), plane(ninth, 1, 0, 0)], [block.word(6 + 8 * span), plane(ninth, 1, 4, 0)]];
-            iq3_span::<S>(codebook!(IQ3_S), indices, block.word(74 + 4 * span))
+            [block.word(2 + 8 * span + 4 * lookup), plane(ninth | ninth.shl(7), 1, 4 * lookup, 0)]
         },
-        codes: S::I::table(&IQ3_S_CODES).shuffle(iq3_nibbles::<S>(shared, step)),
+        shared: iq3_nibbles::<S>(points, block.word(74 + 4 * span)),
+        codes: iq3_codes::<S>(&IQ3_S_CODES, shared, step),
         scale: unit * odd::<S>(block.bits(106, 4, 4 * group)),
     }
 }

@@ -31,7 +31,7 @@ impl<S: Isa> Block<S> {
 }
 
 formats! {
-    block, span, shared, group, step, unit, min_unit;
+    block, span, lookup, points, shared, group, step, unit, min_unit;
 
     Q2_K {
         fields: [(4, 21)],

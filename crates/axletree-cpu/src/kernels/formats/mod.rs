@@ -2,9 +2,10 @@
 
 /// Declares formats. The first names are those that their expressions give to the arguments of [`Format`]'s methods.
 macro_rules! formats {
-    ($block:ident, $span:ident, $shared:ident, $group:ident, $step:ident, $unit:ident, $min_unit:ident; $($name:ident {
+    ($block:ident, $span:ident, $lookup:ident, $points:ident, $shared:ident, $group:ident, $step:ident, $unit:ident, $min_unit:ident; $($name:ident {
         fields: $fields:expr, $(const $constant:ident: $type:ty = $value:expr,)*
-        units: $units:expr, $(shared: $share:expr,)? codes: $codes:expr, scale: $scale:expr, $(minimum: $minimum:expr,)?
+        units: $units:expr, $(indices: $indices:expr,)?
+        $(shared: $share:expr,)? codes: $codes:expr, scale: $scale:expr, $(minimum: $minimum:expr,)?
     })*) => {$(
         #[allow(non_camel_case_types, clippy::upper_case_acronyms)]
         pub(in crate::kernels) struct $name;
@@ -21,8 +22,17 @@ macro_rules! formats {
             }
 
             $(
+                const CODEBOOK: Codebook = codebook!($name);
+
                 #[inline(always)]
-                unsafe fn shared<S: Isa>($block: Block<S>, $span: usize) -> super::Shared<S> {
+                unsafe fn indices<S: Isa>($block: Block<S>, $span: usize, $lookup: usize) -> [S::I; 2] {
+                    $indices
+                }
+            )?
+
+            $(
+                #[inline(always)]
+                unsafe fn shared<S: Isa>($block: Block<S>, $span: usize, $points: [[S::I; 2]; 2]) -> super::Shared<S> {
                     $share
                 }
             )?
@@ -51,13 +61,20 @@ macro_rules! formats {
 
 mod codebook;
 mod k_quants;
+mod lookup;
 mod simple;
 
 use std::marker::PhantomData;
 
 use axletree_core::DType;
 
-pub(super) use self::{codebook::*, k_quants::*, simple::*};
+use self::lookup::Codebook;
+pub(super) use self::{
+    codebook::*,
+    k_quants::*,
+    lookup::{LookupSlots, Lookups},
+    simple::*,
+};
 use crate::isa::{Floats, Ints, Isa};
 use crate::pack::Field;
 
@@ -65,7 +82,7 @@ use crate::pack::Field;
 pub(super) const SPAN: usize = 32;
 
 /// What a format works out once for all the steps of a span.
-pub(super) type Shared<S> = [[<S as Isa>::I; 2]; 3];
+pub(super) type Shared<S> = [[<S as Isa>::I; 2]; 2];
 
 /// A block format, seen as groups of values that equal `scale * (code - OFFSET) + minimum`.
 ///
@@ -78,20 +95,32 @@ pub(super) trait Format: 'static {
     const OFFSET: i32 = 0;
     /// Whether codes are instead full signed bytes, after [`Isa::bias_bytes`].
     const FULL_BYTES: bool = false;
+    /// Whether codes, which are still below 128, are too far from the offset for sums in 16-bit halves.
+    const LARGE_CODES: bool = false;
     const HAS_MINIMUM: bool = false;
+    const CODEBOOK: Codebook = Codebook::NONE;
+    /// Vectors of indices into the codebook in a span: at most 2.
+    const LOOKUPS: usize = 0;
     /// Whether each four steps hold 16 values column by column: step `s` has values `s`, `4 + s`, `8 + s` and `12 + s`.
-    const TRANSPOSED: bool = false;
-    /// Whether constant offsets and shifts repay the code for unrolling a block.
-    const UNROLLS: bool = true;
+    const TRANSPOSED: bool = Self::LOOKUPS > 0;
+    /// Whether several streams step together for a single token, which shares each broadcast. For most large blocks the
+    /// code would outgrow the op cache. Such a format has nothing [`Format::shared`].
+    const STREAMS_TOGETHER: bool = Self::SPANS == 1;
     const SPANS: usize = Self::DTYPE.block_len() / SPAN;
     const SPAN_GROUPS: usize = SPAN / (4 * Self::STEPS);
 
     /// The block's factors for scales and for minimums.
     unsafe fn units<S: Isa>(block: Block<S>) -> [S::F; 2];
 
+    /// Four indices into the codebook for each row, as their low bytes and their high bytes.
+    unsafe fn indices<S: Isa>(_block: Block<S>, _span: usize, _lookup: usize) -> [S::I; 2] {
+        unreachable!("only for formats that have a codebook")
+    }
+
+    /// Takes the points of each lookup, as their low bytes and their high bytes.
     #[inline(always)]
-    unsafe fn shared<S: Isa>(_block: Block<S>, _span: usize) -> Shared<S> {
-        [[S::I::splat(0); 2]; 3]
+    unsafe fn shared<S: Isa>(_block: Block<S>, _span: usize, _points: [[S::I; 2]; 2]) -> Shared<S> {
+        [[S::I::splat(0); 2]; 2]
     }
 
     unsafe fn codes<S: Isa>(block: Block<S>, shared: &Shared<S>, group: usize, step: usize) -> S::I;

@@ -37,7 +37,7 @@ unsafe fn ternary_digits<I: Ints>(bytes: I, digit: usize) -> I {
 }
 
 formats! {
-    block, span, shared, group, step, unit, min_unit;
+    block, span, lookup, points, shared, group, step, unit, min_unit;
 
     Q8_0 {
         fields: [(2, 1), (4, 8)],
@@ -88,7 +88,7 @@ formats! {
         const OFFSET: i32 = 1,
         const TRANSPOSED: bool = true,
         units: [block.half(0); 2],
-        shared: [nibble_in_each_byte(swap_middle(block.word(2 + 4 * span))); 3],
+        shared: [nibble_in_each_byte(swap_middle(block.word(2 + 4 * span))); 2],
         codes: plane(shared[0][step / 4], 1, step % 4, 1),
         scale: unit,
     }
@@ -132,6 +132,7 @@ formats! {
     TQ2_0 {
         fields: [(4, 16), (2, 1)],
         const OFFSET: i32 = 1,
+        const STREAMS_TOGETHER: bool = true,
         units: [block.half(64); 2],
         codes: block.plane(group / 4 * 32 + 4 * step, 2, group % 4 * 2, 0),
         scale: unit,

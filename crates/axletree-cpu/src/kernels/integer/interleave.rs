@@ -4,17 +4,30 @@ use crate::isa::{Ints, Isa};
 use crate::kernels::formats::Format;
 use crate::pack::{FIFTH_BIT_EXCHANGES, has_fifth_bits};
 
-pub(super) const fn routine<S: Isa, W: Format>() -> unsafe fn(*const u8, usize, usize, *mut u8) {
-    kernel!(S, |first_row, stride, blocks, panel| interleave::<S, W>(first_row, stride, blocks, panel))
+/// Some blocks of a panel's rows, and where they go.
+#[derive(Clone, Copy)]
+pub(super) struct Interleaving {
+    pub(super) rows: *const u8,
+    pub(super) stride: usize,
+    pub(super) blocks: usize,
+    pub(super) panel: *mut u8,
+    /// Half as many bytes as are moved are asked for from here on, which keeps memory busy meanwhile.
+    pub(super) ahead: *const u8,
+}
+
+pub(super) const fn routine<S: Isa, W: Format>() -> unsafe fn(&Interleaving) {
+    kernel!(S, |job| interleave::<S, W>(*job))
 }
 
 #[inline(always)]
-unsafe fn interleave<S: Isa, W: Format>(mut rows: *const u8, stride: usize, blocks: usize, mut panel: *mut u8) {
+unsafe fn interleave<S: Isa, W: Format>(Interleaving { mut rows, stride, blocks, mut panel, mut ahead }: Interleaving) {
     for _ in 0..blocks {
+        let mut next = ahead;
+        ahead = ahead.wrapping_add(const { W::DTYPE.block_bytes() } * S::LANES / 2);
         unrolled!(field in W::FIELDS.len(), {
             let (width, count) = W::FIELDS[field];
             match (width, count) {
-                (4, 4..) => words::<S>(rows, stride, count, panel),
+                (4, 4..) => words::<S>(rows, stride, count, panel, &mut next),
                 (4, _) if const { has_fifth_bits(W::DTYPE) } => {
                     // The codes follow, so four words can be read.
                     spread_bits(S::I::load_columns(rows, stride)[0]).store(panel)
@@ -35,8 +48,12 @@ unsafe fn interleave<S: Isa, W: Format>(mut rows: *const u8, stride: usize, bloc
 
 /// Four words at a time. The last four may overlap the others.
 #[inline(always)]
-unsafe fn words<S: Isa>(rows: *const u8, stride: usize, count: usize, panel: *mut u8) {
+unsafe fn words<S: Isa>(rows: *const u8, stride: usize, count: usize, panel: *mut u8, ahead: &mut *const u8) {
     for four in 0..count.div_ceil(4) {
+        for line in 0..=S::LANES / 8 {
+            S::prefetch(ahead.wrapping_add(64 * line));
+        }
+        *ahead = ahead.wrapping_add(8 * S::LANES);
         let first = (4 * four).min(count - 4);
         let columns = S::I::load_columns(rows.add(4 * first), stride);
         for word in 0..4 {

@@ -21,6 +21,7 @@ mod interleave;
 mod tile;
 
 use self::direct::Sweep;
+use self::interleave::Interleaving;
 use self::tile::{Tile, TileKind};
 use super::activations::{self, CODES, Rounding, SCALE, START, SUM, SUPER_BLOCK, record_bytes};
 use super::formats::Format;
@@ -33,7 +34,7 @@ use crate::isa::{Floats, Ints, Isa, pinned};
 const INTERLEAVED: usize = UNPACKED_BYTES;
 const PARTIAL_PANEL: usize = UNPACKED_BYTES * 3 / 2;
 /// Bytes of each row that are interleaved at once for a few tokens: few, so that memory is asked for more without pause.
-const DIRECT_CHUNK_BYTES: usize = 300;
+const DIRECT_CHUNK_BYTES: usize = 320;
 
 /// One group of one token's activations.
 #[derive(Clone, Copy)]
@@ -78,8 +79,7 @@ struct Routines {
     sweep: unsafe fn(&Sweep),
     /// `(panel, blocks, unpacked)`: writes one panel's half of each unpacked group.
     unpack: unsafe fn(*const u8, usize, *mut u8),
-    /// `(first row, stride, blocks, panel)`: repacks a panel's rows.
-    interleave: unsafe fn(*const u8, usize, usize, *mut u8),
+    interleave: unsafe fn(&Interleaving),
     /// For up to 2, 4, 6 and 8 tokens.
     tiles: [unsafe fn(&Tile); 4],
     kind: TileKind,
@@ -88,6 +88,8 @@ struct Routines {
     tile_tokens: usize,
     block_len: usize,
     block_bytes: usize,
+    /// Blocks in [`DIRECT_CHUNK_BYTES`].
+    direct_chunk: usize,
     /// How far ahead of each stream a sweep asks for repacked weights.
     prefetch_bytes: usize,
 }
@@ -107,11 +109,8 @@ impl Routines {
             tile_tokens: S::TILE_TOKENS,
             block_len: W::DTYPE.block_len(),
             block_bytes,
-            prefetch_bytes: if direct::shares_prefetches::<S, W>() {
-                block_bytes * S::LANES
-            } else {
-                prefetch_bytes::<S>()
-            },
+            direct_chunk: DIRECT_CHUNK_BYTES / block_bytes,
+            prefetch_bytes: prefetch_bytes::<S>(),
         }
     }
 
@@ -125,62 +124,82 @@ impl Routines {
     }
 
     /// Repacks some blocks of the panel that starts at `row`. Lanes beyond the matrix get stale bytes.
-    unsafe fn interleave(&self, call: &Call, row: usize, first: usize, blocks: usize, panel: *mut u8) {
+    unsafe fn interleave(
+        &self,
+        call: &Call,
+        row: usize,
+        first: usize,
+        blocks: usize,
+        panel: *mut u8,
+        ahead: *const u8,
+    ) {
         let Matrix { data, rows, strides: [_, stride], .. } = call.matrix;
         let (start, len) = (data.wrapping_add(row * stride + first * self.block_bytes), blocks * self.block_bytes);
         if row + self.lanes <= rows {
-            return (self.interleave)(start, stride, blocks, panel);
+            return (self.interleave)(&Interleaving { rows: start, stride, blocks, panel, ahead });
         }
         let copy = call.scratch.add(PARTIAL_PANEL);
         for lane in 0..rows.saturating_sub(row) {
             copy.add(lane * len).copy_from_nonoverlapping(start.add(lane * stride), len);
         }
-        (self.interleave)(copy, len, blocks, panel);
+        (self.interleave)(&Interleaving { rows: copy, stride: len, blocks, panel, ahead });
     }
 
     #[inline(never)]
     unsafe fn direct(&self, call: &Call, first_rows: [usize; PANELS], is_repacked: bool) {
-        let Call { ref matrix, activations, tokens, results, scratch } = *call;
-        let blocks = matrix.columns / self.block_len;
+        let Call { ref matrix, activations, tokens, results, scratch, .. } = *call;
+        let (blocks, panel_block_bytes) = (matrix.columns / self.block_len, self.block_bytes * self.lanes);
+        let token_block_bytes = self.block_groups() * record_bytes(self.kind.steps, false);
+        // Rows as they lie are read side by side. So the whole next panel is asked for, in the order of its bytes.
+        let distance =
+            if is_repacked { self.prefetch_bytes } else { self.prefetch_bytes.max(self.lanes * matrix.strides[1]) };
         results.write_bytes(0, tokens * BLOCK_ROWS);
         for first_panel in (0..PANELS).step_by(self.streams) {
             if first_panel > 0 && first_rows[first_panel] == first_rows[0] {
                 break;
             }
             let rows: [usize; PANELS] = std::array::from_fn(|stream| first_rows[(first_panel + stream) % PANELS]);
-            let panels = rows.map(|row| self.panel_at(matrix, row, 0));
-            let ahead = panels.map(|panel| panel.wrapping_add(self.prefetch_bytes));
-            let mut sweep =
-                Sweep { panels, ahead, blocks, activations, tokens, results: results.add(first_panel * self.lanes) };
-            if is_repacked {
-                (self.sweep)(&sweep);
-                continue;
-            }
-            let chunk = DIRECT_CHUNK_BYTES / self.block_bytes;
-            for first in (0..blocks).step_by(chunk) {
-                sweep.blocks = chunk.min(blocks - first);
-                for stream in 0..self.streams {
-                    let panel = scratch.add(stream * DIRECT_CHUNK_BYTES.next_multiple_of(64) * self.lanes);
-                    self.interleave(call, rows[stream], first, sweep.blocks, panel);
-                    // The next panel is asked for in the order of its bytes, which memory serves best.
-                    (sweep.panels[stream], sweep.ahead[stream]) =
-                        (panel, self.panel_at(matrix, rows[stream] + self.lanes, first));
+            let mut first = 0;
+            while first < blocks {
+                let panels = rows.map(|row| self.panel_at(matrix, row, first));
+                let mut sweep = Sweep {
+                    panels,
+                    ahead: panels.map(|panel| call.ahead_of(panel, distance)),
+                    blocks: blocks - first,
+                    activations: activations.add(first * tokens * token_block_bytes),
+                    tokens,
+                    results: results.add(first_panel * self.lanes),
+                };
+                if is_repacked {
+                    // A sweep stops where its prefetches must move on to the following matrix.
+                    let room = matrix.end().addr().wrapping_sub(panels[0].addr() + distance);
+                    if (1..sweep.blocks * panel_block_bytes).contains(&room) {
+                        sweep.blocks = room.div_ceil(panel_block_bytes);
+                    }
+                } else {
+                    sweep.blocks = sweep.blocks.min(self.direct_chunk);
+                    for stream in 0..self.streams {
+                        let panel = scratch.add(stream * DIRECT_CHUNK_BYTES * self.lanes);
+                        let later_half = sweep.ahead[stream].wrapping_add(sweep.blocks * panel_block_bytes / 2);
+                        self.interleave(call, rows[stream], first, sweep.blocks, panel, later_half);
+                        sweep.panels[stream] = panel;
+                    }
                 }
-                sweep.activations =
-                    activations.add(first * self.block_groups() * tokens * record_bytes(self.kind.steps, false));
                 (self.sweep)(&sweep);
+                first += sweep.blocks;
             }
         }
     }
 
     #[inline(never)]
     unsafe fn batch(&self, call: &Call, first_row: usize, is_repacked: bool) {
-        let Call { ref matrix, activations, tokens, results, scratch } = *call;
+        let Call { ref matrix, activations, tokens, results, scratch, .. } = *call;
         let (lanes, width, block_groups) = (self.lanes, self.tile_tokens, self.block_groups());
         let (blocks, tiles, rows) =
             (matrix.columns / self.block_len, tokens.div_ceil(width), BLOCK_ROWS.min(matrix.rows - first_row));
-        let tile_block_bytes = block_groups * width * record_bytes(self.kind.steps, self.kind.is_wide);
+        let tile_block_bytes = block_groups * width * record_bytes(self.kind.steps, self.kind.is_wide());
         let weights = |row: usize, block: usize| self.panel_at(matrix, first_row + row, block);
+        let next_block = |row: usize, block: usize| call.ahead_of(weights(row, block), BLOCK_ROWS * matrix.strides[1]);
         results.write_bytes(0, tiles * width * BLOCK_ROWS);
         let chunk = even_chunk(blocks, (UNPACKED_BYTES / (block_groups * self.kind.unpacked_bytes(lanes))).max(1));
         let ahead_bytes = (self.block_bytes * lanes).div_ceil(block_groups * tiles);
@@ -190,17 +209,24 @@ impl Routines {
                 for half in 0..2 {
                     let mut panel = weights(row + half * lanes, first);
                     if !is_repacked {
-                        self.interleave(call, first_row + row + half * lanes, first, count, scratch.add(INTERLEAVED));
+                        self.interleave(
+                            call,
+                            first_row + row + half * lanes,
+                            first,
+                            count,
+                            scratch.add(INTERLEAVED),
+                            next_block(row + half * lanes, first),
+                        );
                         panel = scratch.add(INTERLEAVED);
                     }
                     (self.unpack)(panel, count, scratch.add(half * 4 * lanes));
                 }
                 // The next weights arrive from memory a little with each tile.
                 let next = match () {
-                    () if !is_repacked => weights(BLOCK_ROWS + row, first),
+                    () if !is_repacked => next_block(row, first),
                     () if row + 2 * lanes < rows => weights(row + 2 * lanes, first),
                     () if first + chunk < blocks => weights(0, first + chunk),
-                    () => weights(BLOCK_ROWS, 0),
+                    () => next_block(0, 0),
                 };
                 for tile in 0..tiles {
                     let ahead = next.wrapping_add(tile * count * block_groups * ahead_bytes);
@@ -235,6 +261,7 @@ const fn product<S: Isa, R: Isa, W: Format, const REPACKED: bool>() -> MatMulKer
     let rounding = Rounding {
         steps: W::STEPS,
         offset: if W::FULL_BYTES { S::BYTE_BIAS } else { W::OFFSET },
+        in_halves: S::SUMS_IN_HALVES && !W::LARGE_CODES,
         wide: false,
         super_blocks: kind.has_super_blocks,
         transposed: W::TRANSPOSED,
@@ -248,11 +275,11 @@ const fn product<S: Isa, R: Isa, W: Format, const REPACKED: bool>() -> MatMulKer
             multiply: |call, rows| unsafe { const { &Routines::of::<S, R, W>() }.direct(call, rows, REPACKED) },
         },
         batch: Way {
-            form: Form::Integers(Rounding { wide: kind.is_wide, ..rounding }),
+            form: Form::Integers(Rounding { wide: kind.is_wide(), ..rounding }),
             // SAFETY: as above.
             multiply: |call, row| unsafe { const { &Routines::of::<S, R, W>() }.batch(call, row, REPACKED) },
         },
         tile_tokens: S::TILE_TOKENS,
-        direct_tokens: 7,
+        direct_tokens: if S::HAS_MANY_REGISTERS && W::STEPS == 8 { 10 } else { 7 },
     }
 }
