@@ -99,7 +99,7 @@ def write_model(path: Path, model: Model) -> None:
     out.vocabulary(spells_any_text=model.reads_pictures)
     # Embeddings are as large as what a layer adds to them, unless they double as the output matrix or would drown out a
     # picture.
-    untied = kind in ("llama", "qwen3", "qwen3moe", "gpt-oss")
+    untied = kind in ("llama", "qwen3", "qwen3vl", "qwen3moe", "gpt-oss")
     gain = model.width**0.5 if untied and not model.reads_pictures else 1
     out.matrix("token_embd.weight", VOCABULARY, model.width, model.matrices, gain)
     if kind == "bert":

@@ -11,13 +11,16 @@ fn check(architecture: &str, scenario: &str, finest: Rounding) {
         ("f16", "flash=1", "cache=q8_0", Rounding::EightBits),
         ("quantized", "flash=1", "cache=f16", Rounding::EightBits),
     ];
-    for host in hosts() {
+    let (knowing, others): (Vec<_>, Vec<_>) =
+        hosts().into_iter().partition(|host| host.knows(&format!("{architecture}-quantized")));
+    assert!(!knowing.is_empty() || others.is_empty(), "no host knows {architecture}");
+    for host in knowing {
         for (encoding, flash, cache, rounding) in cases {
             let (model, options) = (format!("{architecture}-{encoding}"), [scenario, flash, cache]);
             let ours = Run::ours(&host, &model, &options);
             ours.assert_matches(&Run::stock(&host, &model, &options), rounding);
-            // ggml 0.9's llama.cpp keeps the norm of BERT's embeddings on the stock backend, with their tables.
-            if architecture == "bert" && ours.log.contains(" in ggml 0.9.") {
+            // ggml 0.9's llama.cpp keeps a norm of the embeddings on the stock backend, with their tables.
+            if ["bert", "bloom", "rwkv6", "rwkv7"].contains(&architecture) && ours.log.contains(" in ggml 0.9.") {
                 assert_eq!(ours.ops_elsewhere(), ["ADD", "GET_ROWS", "MUL", "NORM"]);
             } else {
                 ours.assert_whole();
@@ -53,6 +56,72 @@ fn gpt_oss() {
     check("gpt-oss", "scenario=generate", Rounding::F32);
 }
 
+#[test]
+fn qwen2_vl_with_sectioned_rope() {
+    check("qwen2vl", "scenario=generate", Rounding::F32);
+}
+
+#[test]
+fn qwen3_vl_with_interleaved_rope() {
+    check("qwen3vl", "scenario=generate", Rounding::F32);
+}
+
+#[test]
+fn qwen35_with_a_gated_delta_net() {
+    check("qwen35", "scenario=generate", Rounding::F32);
+}
+
+#[test]
+fn qwen35_moe() {
+    check("qwen35moe", "scenario=generate", Rounding::F32);
+}
+
+#[test]
+fn deepseek2_with_mla() {
+    check("deepseek2", "scenario=generate", Rounding::F32);
+}
+
+#[test]
+fn glm4_moe() {
+    check("glm4moe", "scenario=generate", Rounding::F32);
+}
+
+#[test]
+fn kimi_linear() {
+    check("kimi-linear", "scenario=generate", Rounding::F32);
+}
+
+#[test]
+fn lfm2() {
+    check("lfm2", "scenario=generate", Rounding::F32);
+}
+
+#[test]
+fn granite_hybrid() {
+    check("granitehybrid", "scenario=generate", Rounding::F32);
+}
+
+#[test]
+fn nemotron_h() {
+    check("nemotron_h", "scenario=generate", Rounding::F32);
+}
+
+#[test]
+fn mamba() {
+    check("mamba", "scenario=generate", Rounding::F32);
+}
+
+#[test]
+#[ignore = "the plugin declines its load-time probe, and a view of one of its matrices"]
+fn rwkv6() {
+    check("rwkv6", "scenario=generate", Rounding::F32);
+}
+
+#[test]
+fn rwkv7() {
+    check("rwkv7", "scenario=generate", Rounding::F32);
+}
+
 // The rest use GELU, which the stock backend looks up in an F16 table.
 
 #[test]
@@ -63,6 +132,11 @@ fn gemma2_with_soft_capping() {
 #[test]
 fn gemma3() {
     check("gemma3", "scenario=generate", Rounding::F16);
+}
+
+#[test]
+fn bloom_with_alibi() {
+    check("bloom", "scenario=generate", Rounding::F16);
 }
 
 #[test]

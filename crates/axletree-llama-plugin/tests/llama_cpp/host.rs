@@ -31,11 +31,21 @@ impl Host {
         self.fixtures.join(format!("{name}.gguf"))
     }
 
-    pub fn path(&self, program: &str) -> PathBuf {
+    pub fn fixture(&self, name: &str) -> PathBuf {
+        self.fixtures.join(name)
+    }
+
+    /// Whether its llama.cpp is recent enough for a model's architecture.
+    pub fn knows(&self, model: &str) -> bool {
+        let output = self.command("logits", None).arg(self.model(model)).arg("/dev/null").output().unwrap();
+        !String::from_utf8_lossy(&output.stderr).contains("unknown model architecture")
+    }
+
+    pub fn path(&self, program: impl AsRef<Path>) -> PathBuf {
         self.fixtures.join("hosts").join(&self.name).join(program)
     }
 
-    pub fn command(&self, program: &str, plugin: Option<&Path>) -> Command {
+    pub fn command(&self, program: impl AsRef<Path>, plugin: Option<&Path>) -> Command {
         let mut command = Command::new(self.path(program));
         // Stock threads that spin while they wait would starve the tests beside them.
         command.env_remove("GGML_BACKEND_PATH").env("OMP_WAIT_POLICY", "passive").env("GGML_DISABLE_VULKAN", "1");

@@ -7,6 +7,7 @@
 mod architectures;
 mod host;
 mod loading;
+mod media;
 mod run;
 mod server;
 mod sessions;

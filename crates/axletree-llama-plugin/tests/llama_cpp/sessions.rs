@@ -48,6 +48,19 @@ fn parallel_sequences_match() {
 }
 
 #[test]
+fn recurrent_states_stay_apart_and_survive_being_restored() {
+    for host in hosts() {
+        let models =
+            ["qwen35", "kimi-linear", "lfm2", "granitehybrid", "mamba", "rwkv7"].map(|name| format!("{name}-f16"));
+        for model in models.iter().filter(|model| host.knows(model)) {
+            for options in [["scenario=streams"], ["scenario=state"]] {
+                Run::ours(&host, model, &options).assert_matches(&Run::stock(&host, model, &options), Rounding::F16);
+            }
+        }
+    }
+}
+
+#[test]
 fn a_lora_adapter_matches() {
     for host in hosts() {
         let lora = format!("lora={}", host.model("llama-lora").display());
@@ -82,21 +95,18 @@ fn a_host_that_inspects_products_sees_their_inputs() {
 }
 
 #[test]
-fn a_declined_write_to_the_cache_is_reported_and_done_by_the_host() {
-    matches_stock(&["cache=iq4_nl"], Rounding::EightBits, |run| {
-        assert!(run.ops_elsewhere().contains(&"SET_ROWS"));
-        assert_eq!(run.log.matches("Axletree leaves SET_ROWS(f32, i64, iq4_nl) -> iq4_nl to the host").count(), 1);
-    });
+fn every_cache_type_that_the_tools_offer_runs_whole() {
+    for cache in ["bf16", "q4_0", "q4_1", "q5_0", "q5_1", "iq4_nl"] {
+        runs_whole(&[&format!("cache={cache}")], Rounding::EightBits);
+    }
 }
 
 #[test]
-fn the_host_runs_a_declined_op_in_place_in_our_memory() {
-    for host in hosts() {
-        let options = ["flash=0", "cache=f32"];
-        let ours = Run::ours(&host, "qwen2vl-f32", &options);
-        ours.assert_matches(&Run::stock(&host, "qwen2vl-f32", &options), Rounding::F32);
-        assert_eq!(ours.ops_elsewhere(), ["GET_ROWS", "ROPE"]);
-    }
+fn a_declined_write_to_the_cache_is_reported_and_done_by_the_host_in_our_memory() {
+    matches_stock(&["cache=mxfp4"], Rounding::EightBits, |run| {
+        assert_eq!(run.ops_elsewhere(), ["GET_ROWS", "SET_ROWS"]);
+        assert_eq!(run.log.matches("Axletree leaves SET_ROWS(f32, i64, mxfp4) -> mxfp4 to the host").count(), 1);
+    });
 }
 
 #[test]
