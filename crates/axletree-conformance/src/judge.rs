@@ -44,6 +44,17 @@ pub(crate) fn judge(bench: &Bench, trial: &Trial) -> Verdict {
     Ok(())
 }
 
+/// Whether a result's values are of ordinary size and well above their noise, so that the noise of what is computed from
+/// them can be estimated.
+pub(crate) fn is_tame(trial: &Trial, result: &Operand) -> bool {
+    Expected::new(trial).is_ok_and(|expected| {
+        let values = View { layout: result.layout, bytes: &expected.arena[span(&result.layout)] }.values();
+        let largest = values.iter().fold(0.0, |largest, value| value.abs().max(largest));
+        let is_quiet = decode(DType::F32, &expected.noise_of(result)).iter().all(|&noise| noise <= largest / 50.0);
+        is_quiet && values.iter().all(|value| value.abs() < 30.0)
+    })
+}
+
 /// The trial on the device, with its weights written and its plain tensors still zero.
 fn load(bench: &Bench, trial: &Trial, weights_memory: &BufferType) -> Result<(Program, Tensor), Stop> {
     let arena = bench.tensor(bench.device.buffer_type(), Layout::new(DType::I32, &[trial.buffers[0].len() / 4])?)?;

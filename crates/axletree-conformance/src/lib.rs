@@ -30,6 +30,7 @@
 
 mod cases;
 mod declines;
+mod fuzz;
 mod judge;
 mod noise;
 mod reference;
@@ -39,6 +40,7 @@ mod simulator;
 mod suite;
 mod trial;
 
+pub use fuzz::fuzz;
 pub use reference::{reference, reference_backend};
 pub use report::{CaseResult, Outcome, Report};
 pub use self_test::{self_test, self_test_cases};

@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use axletree_conformance::{Suite, reference, self_test};
+use axletree_conformance::{Suite, fuzz, reference, self_test};
 use axletree_core::{
     Buffer, BufferTypeInfo, DType, Device, DeviceInfo, DeviceKind, ErrorKind, Layout, Node, Op, Operand,
 };
@@ -219,4 +219,15 @@ fn the_self_test_names_the_device_and_the_case() {
     self_test(&flawed(Flaw::None)).unwrap();
     let error = self_test(&flawed(Flaw::SkipsTheLastTileRow)).unwrap_err().to_string();
     assert!(error.starts_with("Flawed") && error.contains("matmul/Q4_0/Weights/96x37x17"), "{error}");
+}
+
+#[test]
+fn random_programs_expose_a_flaw() {
+    let fails = |device: &Device, seed| {
+        let mut bytes = [0; 256];
+        fastrand::Rng::with_seed(seed).fill(&mut bytes);
+        !fuzz(device, &bytes, &RunOptions::new()).is_ok()
+    };
+    let seed = (0..2000).find(|&seed| fails(&flawed(Flaw::SkipsTheLastTileRow), seed)).expect("no program showed it");
+    assert!(!fails(&flawed(Flaw::None), seed));
 }

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeSet;
 
-use axletree_conformance::{Outcome, Suite};
+use axletree_conformance::{Outcome, Suite, fuzz};
 use axletree_core::{Registry, RunOptions};
 use axletree_cpu::CpuBackend;
 
@@ -69,6 +69,22 @@ fn conforms(tier: &str, threads: usize) {
 #[test]
 fn best_tier_on_one_thread() {
     conforms(CpuBackend::tiers()[0], 1);
+}
+
+/// What `fuzz/` does at length. `AXLETREE_TEST_PROGRAMS` sets the count.
+#[test]
+fn random_programs_match_the_reference() {
+    let count = std::env::var("AXLETREE_TEST_PROGRAMS").map_or(500, |count| count.parse().unwrap());
+    let device = |tier: &&str| Registry::new().with(CpuBackend::with_tier(*tier)).best().unwrap();
+    let (devices, mut passed, mut failures) = (Vec::from_iter(CpuBackend::tiers().iter().map(device)), 0, Vec::new());
+    for seed in 0..count {
+        let mut bytes = [0; 256];
+        fastrand::Rng::with_seed(seed as u64).fill(&mut bytes);
+        let report = fuzz(&devices[seed % devices.len()], &bytes, &RunOptions::new().threads(1 + seed % 2));
+        passed += report.passed();
+        failures.extend(report.failures().map(|failure| format!("seed {seed}: {failure}")));
+    }
+    assert!(failures.is_empty() && passed > count * 9 / 10, "{passed} passed\n{}", failures.join("\n"));
 }
 
 #[test]
