@@ -9,7 +9,7 @@ use crate::text::vocabulary::MAX_TOKENS;
 const MAX_LAYERS: usize = 1024;
 const MAX_WIDTH: usize = 1 << 22;
 const MAX_HEADS: usize = 1024;
-const MAX_HEAD_LEN: usize = 1024;
+const MAX_HEAD_DIM: usize = 1024;
 pub(crate) const MAX_CONTEXT_LEN: usize = 1 << 24;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,10 +44,10 @@ pub(crate) struct Config {
     pub(crate) architecture: Architecture,
     pub(crate) layers: usize,
     pub(crate) width: usize,
-    pub(crate) feed_forward_width: usize,
+    pub(crate) ffn_width: usize,
     pub(crate) heads: usize,
     pub(crate) kv_heads: usize,
-    pub(crate) head_len: usize,
+    pub(crate) head_dim: usize,
     pub(crate) vocabulary_len: usize,
     pub(crate) trained_context_len: usize,
     pub(crate) norm_epsilon: f32,
@@ -61,11 +61,11 @@ impl Config {
         let sizes = [
             ("number of layers", self.layers, MAX_LAYERS),
             ("embedding width", self.width, MAX_WIDTH),
-            ("feed-forward width", self.feed_forward_width, MAX_WIDTH),
+            ("feed-forward width", self.ffn_width, MAX_WIDTH),
             ("number of heads", self.heads, MAX_HEADS),
             ("number of key and value heads", self.kv_heads, self.heads),
-            ("head length", self.head_len, MAX_HEAD_LEN),
-            ("number of rotated dimensions", self.rope.dimensions, self.head_len),
+            ("head length", self.head_dim, MAX_HEAD_DIM),
+            ("number of rotated dimensions", self.rope.dimensions, self.head_dim),
             ("vocabulary size", self.vocabulary_len, MAX_TOKENS),
             ("context length", self.trained_context_len, MAX_CONTEXT_LEN),
         ];

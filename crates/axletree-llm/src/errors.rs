@@ -28,8 +28,11 @@ pub(crate) fn io_error(action: &str, path: &Path, error: &io::Error) -> Error {
     Error::new(kind, format!("cannot {action} {}: {error}", path.display()))
 }
 
-pub(crate) fn not_a_number() -> Error {
-    invalid_model("the model's output is not a number; its file may be damaged")
+pub(crate) fn warn_unknown_keys(keys: &[&str]) {
+    const SHOWN: usize = 8;
+    if !keys.is_empty() {
+        tracing::warn!("the model has keys that are unknown, and are ignored: {:?}", &keys[..keys.len().min(SHOWN)]);
+    }
 }
 
 pub(crate) fn missing_tensor(name: &str) -> Error {

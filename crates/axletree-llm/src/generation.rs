@@ -2,7 +2,6 @@
 
 use axletree_core::Result;
 
-use crate::errors::not_a_number;
 use crate::{Context, Message, Sample, TextStream};
 
 /// The text that a model writes. Each item is what one token adds, which may be nothing; `take` limits the tokens.
@@ -38,14 +37,15 @@ enum State {
 
 impl Context {
     /// Continues `prompt`, which replaces what the context held. The start that both share is not computed again.
-    pub fn generate<S: Sample>(&mut self, prompt: &[u32], sampler: S) -> Result<Generation<'_, S>> {
+    pub fn generate<S: Sample>(&mut self, prompt: &[u32], mut sampler: S) -> Result<Generation<'_, S>> {
         let tokenizer = self.model().tokenizer()?;
-        let follows_marker = prompt.last().is_some_and(|&token| tokenizer.token_bytes(token).is_empty());
-        let drops_space = follows_marker && tokenizer.pads_with_space();
+        let follows_control = prompt.last().is_some_and(|&token| tokenizer.token_bytes(token).is_empty());
+        let drops_space = follows_control && tokenizer.pads_with_space();
         let shared = self.tokens().iter().zip(prompt).take_while(|(old, new)| old == new).count();
         let kept = shared.min(prompt.len().saturating_sub(1));
         self.truncate(kept);
-        self.eval(&prompt[kept..])?;
+        self.advance(&prompt[kept..])?;
+        sampler.start(prompt);
         Ok(Generation {
             context: self,
             sampler,
@@ -78,7 +78,7 @@ impl<S: Sample> Generation<'_, S> {
         match std::mem::replace(&mut self.state, State::Ended) {
             State::HasLogits => {}
             State::Pending(token) if self.context.tokens().len() < self.context.capacity() => {
-                self.context.eval(&[token])?;
+                self.context.advance(&[token])?;
             }
             State::Pending(_) | State::ContextFull => {
                 self.state = State::ContextFull;
@@ -86,11 +86,7 @@ impl<S: Sample> Generation<'_, S> {
             }
             State::Ended => return Ok(None),
         }
-        let logits = self.context.last_logits();
-        let token = self.sampler.sample(logits);
-        if logits.get(token as usize).is_some_and(|logit| !logit.is_finite()) {
-            return Err(not_a_number());
-        }
+        let token = self.sampler.sample(self.context.last_logits()?);
         let tokenizer = self.context.model().tokenizer()?;
         if tokenizer.is_stop(token) {
             return Ok(self.rest());

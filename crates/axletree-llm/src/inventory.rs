@@ -1,4 +1,4 @@
-//! Everything that a model keeps on devices: its weights, and one context's cache.
+//! Everything that a model keeps on devices: its weights, and one context's KV cache.
 
 use axletree_core::{DType, Layout, Result};
 
@@ -9,8 +9,8 @@ use crate::{ModelFile, ModelOptions};
 
 const DEFAULT_CONTEXT_LEN: usize = 4096;
 const CACHE_TYPES: [DType; 3] = [DType::F16, DType::Q8_0, DType::F32];
-/// Attention looks at a multiple of this many cache slots, so that this many decode steps share an executable.
-pub(crate) const CACHE_STEP: usize = 256;
+/// Attention looks at a multiple of this many KV cache slots, so that this many decode steps share an executable.
+pub(crate) const KV_PADDING: usize = 256;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Item {
@@ -28,9 +28,11 @@ pub(crate) struct Inventory {
     pub(crate) context_len: usize,
     pub(crate) batch_len: usize,
     pub(crate) logit_rows: usize,
+    /// For the keys and the values.
+    pub(crate) is_cache_quantized: [bool; 2],
 }
 
-pub(crate) fn cache_names(layer: usize) -> [String; 2] {
+pub(crate) fn kv_cache_names(layer: usize) -> [String; 2] {
     ["k", "v"].map(|kind| format!("cache_{kind}_l{layer}"))
 }
 
@@ -60,9 +62,9 @@ impl Inventory {
             items.push(Item { name: weight.name.clone(), layout: weight.layout(options.quantize)?, unit });
         }
         // Each head's keys lie together, so that attention reads them in one stream.
-        let cache_shape = [config.head_len, context_len.next_multiple_of(CACHE_STEP), config.kv_heads];
+        let cache_shape = [config.head_dim, context_len.next_multiple_of(KV_PADDING), config.kv_heads];
         for layer in 0..config.layers {
-            for (name, dtype) in cache_names(layer).into_iter().zip(options.cache_types) {
+            for (name, dtype) in kv_cache_names(layer).into_iter().zip(options.cache_types) {
                 check_type("keep the cache in", dtype, &CACHE_TYPES)?;
                 let layout = Layout::new(dtype, &cache_shape).map_err(|error| error.context("the cache"))?;
                 items.push(Item { name, layout, unit: layer + 1 });
@@ -70,7 +72,8 @@ impl Inventory {
         }
         let batch_len = options.batch_len.min(context_len);
         let logit_rows = options.logit_rows.clamp(1, batch_len);
-        Ok(Inventory { file: file.clone(), items, context_len, batch_len, logit_rows })
+        let is_cache_quantized = options.cache_types.map(DType::is_quantized);
+        Ok(Inventory { file: file.clone(), items, context_len, batch_len, logit_rows, is_cache_quantized })
     }
 
     pub(crate) fn weight_count(&self) -> usize {
@@ -82,7 +85,7 @@ impl Inventory {
     }
 
     pub(crate) fn cache_len(&self) -> usize {
-        self.context_len.next_multiple_of(CACHE_STEP)
+        self.context_len.next_multiple_of(KV_PADDING)
     }
 
     /// What a context keeps in ordinary memory: its mask and its logits.

@@ -11,6 +11,7 @@ mod files;
 mod generation;
 mod gguf;
 mod graph;
+mod hadamard;
 #[cfg(feature = "hub")]
 mod hub;
 mod inventory;
@@ -22,6 +23,7 @@ mod placement;
 mod random;
 mod rope;
 mod sampler;
+mod sampling_defaults;
 mod stored;
 mod text;
 mod weights;
@@ -37,4 +39,6 @@ pub use model_file::ModelFile;
 pub use options::{ModelOptions, SplitMode};
 pub use placement::{DeviceUse, Placement};
 pub use sampler::{Sample, Sampler};
+#[doc(hidden)]
+pub use text::ChatJob;
 pub use text::{Message, TextStream, Tokenizer};

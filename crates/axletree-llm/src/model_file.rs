@@ -9,12 +9,13 @@ use axletree_quant::DType;
 
 use crate::config::Config;
 use crate::errors::{invalid_model, not_found, unsupported};
-use crate::files::MappedFile;
+use crate::files::{Disk, Source, TensorFile};
+use crate::sampling_defaults::SamplingDefaults;
 use crate::stored::StoredTensors;
 use crate::weights::{EMBEDDINGS, OUTPUT, Weight, match_slots};
-use crate::{Tokenizer, checkpoint, gguf, random};
+use crate::{Sampler, Tokenizer, checkpoint, gguf, random};
 
-/// A model on disk whose header has been read and checked. Opening one reads no weights. Clones are cheap.
+/// A model on disk whose header has been read and checked. Opening one loads no weights. Clones are cheap.
 ///
 /// Its files are memory-mapped, so other programs must not change them while it, or a model loaded from it, exists.
 #[derive(Clone, Debug)]
@@ -30,7 +31,7 @@ struct Inner {
 
 #[derive(Debug)]
 enum Format {
-    Gguf(Arc<MappedFile>),
+    Gguf(Arc<TensorFile>),
     Checkpoint(PathBuf),
     Random,
 }
@@ -38,17 +39,20 @@ enum Format {
 impl ModelFile {
     /// Opens a GGUF file, any shard of one, or a Hugging Face checkpoint folder.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        let path = path.as_ref();
-        let in_path = |error: axletree_core::Error| error.context(path.display());
+        Self::open_from(&Disk, path.as_ref())
+    }
+
+    pub(crate) fn open_from(source: &dyn Source, path: &Path) -> Result<Self> {
         if path.is_dir() {
-            let (config, tensors) = open_checkpoint(path)?;
-            return ModelFile::new(config, tensors, Format::Checkpoint(path.to_owned())).map_err(in_path);
+            let (config, tensors) = open_checkpoint(source, path)?;
+            return ModelFile::new(config, tensors, Format::Checkpoint(path.to_owned()))
+                .map_err(|error| error.context(path.display()));
         }
-        let (file, mut tensors) = gguf::open(path)?;
-        gguf::Header::parse(file.bytes())
-            .and_then(|header| gguf::read_config(&header.metadata, &mut tensors))
-            .and_then(|config| ModelFile::new(config, tensors, Format::Gguf(file.clone())))
-            .map_err(in_path)
+        let (file, mut tensors) = gguf::open(source, path)?;
+        with_metadata(&file, |metadata| {
+            let config = gguf::read_config(metadata, &mut tensors)?;
+            ModelFile::new(config, tensors, Format::Gguf(file.clone()))
+        })
     }
 
     /// A model with random weights of type `dtype` and no tokenizer, for benchmarks. `shape` is `tiny`, `135M` or
@@ -66,11 +70,22 @@ impl ModelFile {
     /// The tokenizer, which is built on first use.
     pub fn tokenizer(&self) -> Result<&Tokenizer> {
         let build = || match &self.0.format {
-            Format::Gguf(file) => gguf_tokenizer(file),
-            Format::Checkpoint(folder) => Tokenizer::new(checkpoint::read_vocabulary(folder)?),
+            Format::Gguf(file) => with_metadata(file, |metadata| Tokenizer::new(gguf::read_vocabulary(metadata)?)),
+            Format::Checkpoint(folder) => checkpoint::read_tokenizer(folder),
             Format::Random => Err(unsupported("a model with random weights has no tokenizer")),
         };
         self.0.tokenizer.get_or_init(build).as_ref().map_err(Clone::clone)
+    }
+
+    /// The sampler that the model's files recommend: [`Sampler::default`], changed by its `general.sampling` keys or
+    /// its `generation_config.json`.
+    pub fn sampler(&self) -> Result<Sampler> {
+        let defaults = match &self.0.format {
+            Format::Gguf(file) => with_metadata(file, gguf::read_sampling)?,
+            Format::Checkpoint(folder) => checkpoint::read_sampling(folder)?,
+            Format::Random => SamplingDefaults::default(),
+        };
+        defaults.into_sampler(self.vocabulary_len())
     }
 
     /// `llama`, `qwen2` or `qwen3`.
@@ -111,9 +126,9 @@ impl ModelFile {
     }
 }
 
-fn gguf_tokenizer(file: &MappedFile) -> Result<Tokenizer> {
+fn with_metadata<T>(file: &TensorFile, read: impl FnOnce(&gguf::Metadata<'_>) -> Result<T>) -> Result<T> {
     gguf::Header::parse(file.bytes())
-        .and_then(|header| Tokenizer::new(gguf::read_vocabulary(&header.metadata)?))
+        .and_then(|header| read(&header.metadata))
         .map_err(|error| error.context(file.path().display()))
 }
 
@@ -121,16 +136,20 @@ fn parameters(weight: &Weight) -> u64 {
     weight.stored.shape.iter().map(|&len| len as u64).product()
 }
 
-fn open_checkpoint(folder: &Path) -> Result<(Config, StoredTensors)> {
+fn open_checkpoint(source: &dyn Source, folder: &Path) -> Result<(Config, StoredTensors)> {
     if !folder.join("config.json").exists() {
         return Err(not_found(format!("{} has no config.json; for a GGUF model, pass the file", folder.display())));
     }
     let (config, is_tied) = checkpoint::read_config(folder)?;
-    let mut tensors = checkpoint::read_tensors(folder)?;
+    let mut tensors = checkpoint::read_tensors(source, folder)?;
     if is_tied {
-        // A writer stores shared weights under either name, or under both.
+        // A writer stores shared weights under either name, or under both. If they differ, `transformers` uses both.
         if let Some(output) = tensors.remove(OUTPUT) {
-            tensors.entry(EMBEDDINGS.to_owned()).or_insert(output);
+            match tensors.get(EMBEDDINGS) {
+                None => tensors.insert(EMBEDDINGS.to_owned(), output),
+                Some(embeddings) if output.differs_from(embeddings) => tensors.insert(OUTPUT.to_owned(), output),
+                Some(_) => None,
+            };
         }
     } else if !tensors.contains_key(OUTPUT) {
         return Err(

@@ -18,7 +18,7 @@ const SHAPES: [(&str, [usize; 6], bool); 4] = [
 ];
 
 pub(crate) fn describe(shape_name: &str, dtype: DType) -> Result<(Config, StoredTensors)> {
-    let (_, [layers, width, feed_forward_width, heads, kv_heads, vocabulary_len], is_tied) =
+    let (_, [layers, width, ffn_width, heads, kv_heads, vocabulary_len], is_tied) =
         SHAPES.into_iter().find(|(name, ..)| name.eq_ignore_ascii_case(shape_name)).ok_or_else(|| {
             let names = SHAPES.map(|(name, ..)| name).join(", ");
             invalid_input(format!("there is no shape {shape_name:?}; the shapes are: {names}"))
@@ -30,10 +30,10 @@ pub(crate) fn describe(shape_name: &str, dtype: DType) -> Result<(Config, Stored
         architecture: Architecture::Llama,
         layers,
         width,
-        feed_forward_width,
+        ffn_width,
         heads,
         kv_heads,
-        head_len: width / heads,
+        head_dim: width / heads,
         vocabulary_len,
         trained_context_len: 8192,
         norm_epsilon: 1e-5,

@@ -16,17 +16,17 @@ pub(crate) struct Rope {
     /// Multiplies the rotated values.
     pub(crate) magnitude: f32,
     /// Further divisors, one per frequency, as GGUF files store Llama 3's scaling.
-    pub(crate) stored_divisors: Option<Vec<f32>>,
+    pub(crate) freq_factors: Option<Vec<f32>>,
     /// LongRoPE: what takes their place in a context longer than this.
-    pub(crate) long_divisors: Option<(usize, Vec<f32>)>,
+    pub(crate) long_freq_factors: Option<(usize, Vec<f32>)>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Scaling {
     None,
     Linear { factor: f32 },
-    Llama3 { factor: f32, low_turns: f32, high_turns: f32, original_len: usize },
-    Yarn { factor: f32, fast_turns: f32, slow_turns: f32, original_len: usize, truncate: bool },
+    Llama3 { factor: f32, low_freq_factor: f32, high_freq_factor: f32, original_len: usize },
+    Yarn { factor: f32, beta_fast: f32, beta_slow: f32, original_len: usize, truncate: bool },
 }
 
 impl Scaling {
@@ -36,11 +36,11 @@ impl Scaling {
 }
 
 pub(crate) const DEFAULT_BASE: f32 = 10_000.0;
-pub(crate) const YARN_FAST_TURNS: f32 = 32.0;
-pub(crate) const YARN_SLOW_TURNS: f32 = 1.0;
+pub(crate) const YARN_BETA_FAST: f32 = 32.0;
+pub(crate) const YARN_BETA_SLOW: f32 = 1.0;
 
 /// The magnitude with which YaRN makes up for stretching the context by `factor`.
-pub(crate) fn yarn_magnitude(factor: f32, strength: f32) -> f32 {
+pub(crate) fn yarn_mscale(factor: f32, strength: f32) -> f32 {
     1.0 + 0.1 * strength * factor.max(1.0).ln()
 }
 
@@ -52,8 +52,8 @@ impl Rope {
             base,
             scaling: Scaling::None,
             magnitude: 1.0,
-            stored_divisors: None,
-            long_divisors: None,
+            freq_factors: None,
+            long_freq_factors: None,
         }
     }
 
@@ -88,9 +88,9 @@ impl Rope {
     }
 
     fn stored_at(&self, context_len: usize) -> Option<&Vec<f32>> {
-        match &self.long_divisors {
+        match &self.long_freq_factors {
             Some((original_len, long)) if context_len > *original_len => Some(long),
-            _ => self.stored_divisors.as_ref(),
+            _ => self.freq_factors.as_ref(),
         }
     }
 
@@ -101,14 +101,18 @@ impl Rope {
         match self.scaling {
             Scaling::None => 1.0,
             Scaling::Linear { factor } => factor.into(),
-            Scaling::Llama3 { factor, low_turns, high_turns, original_len } => {
+            Scaling::Llama3 { factor, low_freq_factor, high_freq_factor, original_len } => {
                 let turns = original_len as f64 * base.powf(-2.0 * pair / dimensions) / TAU;
-                blend(factor, ((turns - f64::from(low_turns)) / f64::from(high_turns - low_turns)).clamp(0.0, 1.0))
+                blend(
+                    factor,
+                    ((turns - f64::from(low_freq_factor)) / f64::from(high_freq_factor - low_freq_factor))
+                        .clamp(0.0, 1.0),
+                )
             }
-            Scaling::Yarn { factor, fast_turns, slow_turns, original_len, truncate } => {
+            Scaling::Yarn { factor, beta_fast, beta_slow, original_len, truncate } => {
                 let pair_with =
                     |turns: f32| dimensions / 2.0 * (original_len as f64 / (f64::from(turns) * TAU)).log(base);
-                let (first, last) = (pair_with(fast_turns), pair_with(slow_turns));
+                let (first, last) = (pair_with(beta_fast), pair_with(beta_slow));
                 let (first, last) = if truncate { (first.floor(), last.ceil()) } else { (first, last) };
                 let (first, last) = (first.max(0.0), last.min(dimensions - 1.0));
                 blend(factor, 1.0 - ((pair - first) / (last - first).max(0.001)).clamp(0.0, 1.0))
@@ -123,7 +127,7 @@ mod tests {
 
     #[test]
     fn llama3_keeps_fast_frequencies_and_stretches_slow_ones() {
-        let scaling = Scaling::Llama3 { factor: 32.0, low_turns: 1.0, high_turns: 4.0, original_len: 8192 };
+        let scaling = Scaling::Llama3 { factor: 32.0, low_freq_factor: 1.0, high_freq_factor: 4.0, original_len: 8192 };
         let divisors = Rope { scaling, ..Rope::plain(false, 64, 500_000.0) }.divisors(0).unwrap();
         assert!(divisors[..15].iter().all(|&divisor| divisor == 1.0));
         assert!(divisors[14..19].is_sorted_by(|a, b| a < b));

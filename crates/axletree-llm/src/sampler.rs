@@ -1,9 +1,16 @@
 //! Picks the next token from a row of logits.
 
+use std::collections::VecDeque;
+
 /// Anything that picks a token from logits. A closure `FnMut(&[f32]) -> u32` does.
 pub trait Sample {
     /// The next token, as an index into `logits`.
     fn sample(&mut self, logits: &[f32]) -> u32;
+
+    /// Told the whole prompt before a generation, for samplers that look back.
+    fn start(&mut self, prompt: &[u32]) {
+        let _ = prompt;
+    }
 }
 
 impl<F: FnMut(&[f32]) -> u32> Sample for F {
@@ -12,27 +19,45 @@ impl<F: FnMut(&[f32]) -> u32> Sample for F {
     }
 }
 
-/// Draws a token at random after narrowing the choice by top-k, top-p and min-p, in that order.
+/// Draws a token at random, after applying the penalties and narrowing the choice by top-k, top-p and min-p, in that order.
 #[derive(Clone, Debug)]
 pub struct Sampler {
     temperature: f32,
     top_k: usize,
     top_p: f32,
     min_p: f32,
+    repeat_penalty: f32,
+    presence_penalty: f32,
+    frequency_penalty: f32,
+    repeat_last_n: usize,
+    suppressed: Vec<usize>,
+    /// The last tokens, if there is a penalty.
+    recent: VecDeque<u32>,
     random: fastrand::Rng,
-    /// Pairs of logit and token, kept between calls to save allocating.
+    /// Pairs of logit and token. These three are kept between calls to save allocating.
     candidates: Vec<(f32, u32)>,
+    adjusted: Vec<f32>,
+    sorted_recent: Vec<u32>,
 }
 
 impl Default for Sampler {
-    /// Temperature 0.8, top-k 40, top-p 0.95, min-p 0.05, and a random seed.
+    /// Temperature 0.8, top-k 40, top-p 0.95, min-p 0.05, no penalty, and a random seed.
+    /// [`ModelFile::sampler`](crate::ModelFile::sampler) gives a model's own settings.
     fn default() -> Self {
         Sampler {
             temperature: 0.8,
             top_k: 40,
             top_p: 0.95,
             min_p: 0.05,
+            repeat_penalty: 1.0,
+            presence_penalty: 0.0,
+            frequency_penalty: 0.0,
+            repeat_last_n: 64,
+            suppressed: Vec::new(),
+            recent: VecDeque::new(),
             random: fastrand::Rng::new(),
+            adjusted: Vec::new(),
+            sorted_recent: Vec::new(),
             candidates: Vec::new(),
         }
     }
@@ -68,10 +93,60 @@ impl Sampler {
         Sampler { min_p, ..self }
     }
 
+    /// Divides the positive logits of recent tokens by this, and multiplies the negative ones; 1 changes nothing.
+    #[must_use]
+    pub fn repeat_penalty(self, repeat_penalty: f32) -> Self {
+        Sampler { repeat_penalty, ..self }
+    }
+
+    /// Subtracts this from the logits of recent tokens.
+    #[must_use]
+    pub fn presence_penalty(self, presence_penalty: f32) -> Self {
+        Sampler { presence_penalty, ..self }
+    }
+
+    /// Subtracts this from the logit of a recent token for each time that it occurred.
+    #[must_use]
+    pub fn frequency_penalty(self, frequency_penalty: f32) -> Self {
+        Sampler { frequency_penalty, ..self }
+    }
+
+    /// How many of the last tokens, the prompt's included, are recent. The default is 64.
+    #[must_use]
+    pub fn repeat_last_n(self, repeat_last_n: usize) -> Self {
+        Sampler { repeat_last_n, ..self }
+    }
+
     /// Makes the draws repeatable.
     #[must_use]
     pub fn seed(self, seed: u64) -> Self {
         Sampler { random: fastrand::Rng::with_seed(seed), ..self }
+    }
+
+    pub(crate) fn suppress(self, suppressed: Vec<usize>) -> Self {
+        Sampler { suppressed, ..self }
+    }
+
+    fn remember(&mut self, tokens: &[u32]) {
+        if (self.repeat_penalty, self.presence_penalty, self.frequency_penalty) != (1.0, 0.0, 0.0) {
+            self.recent.extend(tokens);
+            self.recent.drain(..self.recent.len().saturating_sub(self.repeat_last_n));
+        }
+    }
+
+    /// Applies the penalties, as llama.cpp does, and masks the suppressed tokens.
+    fn adjust(&mut self, logits: &mut [f32]) {
+        self.sorted_recent.clear();
+        self.sorted_recent.extend(&self.recent);
+        self.sorted_recent.sort_unstable();
+        for repeats in self.sorted_recent.chunk_by(u32::eq) {
+            let Some(logit) = logits.get_mut(repeats[0] as usize) else { continue };
+            *logit = if *logit > 0.0 { *logit / self.repeat_penalty } else { *logit * self.repeat_penalty };
+            *logit -= self.presence_penalty + self.frequency_penalty * repeats.len() as f32;
+        }
+        for &token in &self.suppressed {
+            logits.get_mut(token).into_iter().for_each(|logit| *logit = f32::NEG_INFINITY);
+        }
     }
 
     /// Leaves the `count` highest logits in `candidates`, highest first.
@@ -98,10 +173,36 @@ impl Sample for &mut Sampler {
     fn sample(&mut self, logits: &[f32]) -> u32 {
         Sampler::sample(self, logits)
     }
+
+    fn start(&mut self, prompt: &[u32]) {
+        Sampler::start(self, prompt);
+    }
 }
 
 impl Sample for Sampler {
     fn sample(&mut self, logits: &[f32]) -> u32 {
+        let token = if self.recent.is_empty() && self.suppressed.is_empty() {
+            self.draw(logits)
+        } else {
+            let mut adjusted = std::mem::take(&mut self.adjusted);
+            logits.clone_into(&mut adjusted);
+            self.adjust(&mut adjusted);
+            let token = self.draw(&adjusted);
+            self.adjusted = adjusted;
+            token
+        };
+        self.remember(&[token]);
+        token
+    }
+
+    fn start(&mut self, prompt: &[u32]) {
+        self.recent.clear();
+        self.remember(prompt);
+    }
+}
+
+impl Sampler {
+    fn draw(&mut self, logits: &[f32]) -> u32 {
         let count = match self.top_k {
             _ if self.temperature <= 0.0 => 1,
             0 => usize::MAX,
@@ -158,6 +259,20 @@ mod tests {
             let shares = shares(sampler);
             assert!(shares.iter().zip(expected).all(|(a, b)| (a - b).abs() < 0.01), "{shares:?} is not {expected:?}");
         }
+    }
+
+    #[test]
+    fn penalties_count_the_prompt_and_the_picks_within_their_window() {
+        let picks = |mut sampler: Sampler| {
+            sampler.start(&[0]);
+            [(); 4].map(|()| sampler.sample(&[4.0, 3.0, 1.6, -1.0]))
+        };
+        assert_eq!(picks(Sampler::greedy()), [0, 0, 0, 0]);
+        assert_eq!(picks(Sampler::greedy().repeat_penalty(3.0)), [1, 2, 0, 0]);
+        assert_eq!(picks(Sampler::greedy().repeat_penalty(3.0).repeat_last_n(1)), [1, 0, 1, 0]);
+        assert_eq!(picks(Sampler::greedy().presence_penalty(1.5)), [1, 0, 0, 0]);
+        assert_eq!(picks(Sampler::greedy().frequency_penalty(1.5)), [1, 0, 2, 1]);
+        assert_eq!(picks(Sampler::greedy().suppress(vec![0, 1])), [2, 2, 2, 2]);
     }
 
     #[test]

@@ -1,13 +1,14 @@
 //! A tensor that has not been loaded yet.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::Arc;
 
 use axletree_core::{Cancel, Error, Result, Tensor};
 use axletree_quant::{DType, decode, encode, fill_random};
 
-use crate::errors::invalid_model;
-use crate::files::MappedFile;
+use crate::errors::{invalid_model, not_found};
+use crate::files::TensorFile;
 
 /// Backends repack rows in groups, and every group size divides this.
 const ROW_GROUP: usize = 64;
@@ -27,13 +28,13 @@ pub(crate) struct StoredTensor {
 
 #[derive(Clone, Debug)]
 enum Origin {
-    File { file: Arc<MappedFile>, start: usize },
+    File { file: Arc<TensorFile>, start: usize },
     Random { seed: u64, magnitude: f32 },
 }
 
 impl StoredTensor {
     /// Whoever opens the file checks that it is long enough.
-    pub(crate) fn in_file(dtype: DType, shape: Vec<usize>, file: &Arc<MappedFile>, start: usize) -> Self {
+    pub(crate) fn in_file(dtype: DType, shape: Vec<usize>, file: &Arc<TensorFile>, start: usize) -> Self {
         StoredTensor { dtype, shape, origin: Origin::File { file: file.clone(), start } }
     }
 
@@ -41,14 +42,45 @@ impl StoredTensor {
         StoredTensor { dtype, shape, origin: Origin::Random { seed, magnitude } }
     }
 
-    /// The values of a vector that is part of the configuration.
-    pub(crate) fn small_vector(&self) -> Result<Vec<f32>> {
+    /// The values of the rope's vector of factors. Without the file's data they are ones, which serve for a plan.
+    pub(crate) fn rope_factors(&self) -> Result<Vec<f32>> {
         let (&[len @ ..=4096], Origin::File { file, start }) = (self.shape.as_slice(), &self.origin) else {
             return Err(invalid_model(format!("a short vector was expected, not the shape {:?}", self.shape)));
         };
-        let mut values = vec![0.0; len];
-        decode(self.dtype, &file.bytes()[*start..][..self.row_bytes()], &mut values).map_err(invalid_model)?;
+        let mut values = vec![1.0; len];
+        if let Some(bytes) = file.bytes().get(*start..start + self.row_bytes()) {
+            decode(self.dtype, bytes, &mut values).map_err(invalid_model)?;
+        }
         Ok(values)
+    }
+
+    /// Some rows of a matrix, or some values of a vector. `None` if that would cut a block.
+    pub(crate) fn slice(&self, range: Range<usize>) -> Option<StoredTensor> {
+        let (Origin::File { file, start }, [_, inner @ ..]) = (&self.origin, self.shape.as_slice()) else {
+            return None;
+        };
+        let stride = self.dtype.row_bytes(inner.iter().product())?;
+        Some(Self::in_file(self.dtype, [&[range.len()], inner].concat(), file, start + range.start * stride))
+    }
+
+    /// Whether the files hold different values. Data that is not downloaded counts as equal.
+    pub(crate) fn differs_from(&self, other: &StoredTensor) -> bool {
+        let (Origin::File { file, start }, Origin::File { file: other_file, start: other_start }) =
+            (&self.origin, &other.origin)
+        else {
+            return true;
+        };
+        let len = self.row_bytes() * self.shape.iter().rev().skip(1).product::<usize>();
+        let differs_at = |offset: usize| {
+            let chunk = |start: usize| start + offset..start + len.min(offset + CHUNK_BYTES);
+            let (own, others) = (file.bytes().get(chunk(*start))?, other_file.bytes().get(chunk(*other_start))?);
+            let differs = own != others;
+            file.release(chunk(*start));
+            other_file.release(chunk(*other_start));
+            Some(differs)
+        };
+        (self.dtype, &self.shape) != (other.dtype, &other.shape)
+            || (0..len).step_by(CHUNK_BYTES).map_while(differs_at).any(|differs| differs)
     }
 
     fn row_bytes(&self) -> usize {
@@ -71,7 +103,8 @@ impl StoredTensor {
             }
             let (offset, len) = (row * row_bytes, chunk_rows.min(rows - row) * row_bytes);
             let mut bytes = match &self.origin {
-                Origin::File { file, start } => &file.bytes()[start + offset..][..len],
+                Origin::File { file, start } => (file.bytes().get(start + offset..start + offset + len))
+                    .ok_or_else(|| not_found("only the header was downloaded; open the model with Hub::open"))?,
                 Origin::Random { .. } => &random[..len],
             };
             if target.layout().dtype() != self.dtype {

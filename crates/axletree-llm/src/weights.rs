@@ -9,6 +9,10 @@ use crate::stored::{StoredTensor, StoredTensors};
 
 pub(crate) const EMBEDDINGS: &str = "token_embd.weight";
 pub(crate) const OUTPUT: &str = "output.weight";
+pub(crate) const OUTPUT_BIAS: &str = "output.bias";
+/// Heads for reranking and embedding, and the scales of activations that only FP4 hardware needs.
+const UNUSED_SUFFIXES: [&str; 5] =
+    ["cls.output.weight", "cls.output.bias", "dense_2.weight", "dense_2.bias", ".input_scale"];
 
 /// A tensor that a model may have.
 pub(crate) struct Slot {
@@ -43,8 +47,8 @@ impl Weight {
 }
 
 pub(crate) fn slots(config: &Config) -> Vec<Slot> {
-    let &Config { width, feed_forward_width, head_len, vocabulary_len, layers, .. } = config;
-    let (queries, keys) = (config.heads * head_len, config.kv_heads * head_len);
+    let &Config { width, ffn_width, head_dim, vocabulary_len, layers, .. } = config;
+    let (queries, keys) = (config.heads * head_dim, config.kv_heads * head_dim);
     let mut slots = Vec::new();
     for layer in 0..layers {
         let mut add = |name: &str, suffix: &str, shape: &[usize], is_required| {
@@ -54,19 +58,20 @@ pub(crate) fn slots(config: &Config) -> Vec<Slot> {
         add("attn_norm", "weight", &[width], true);
         add("ffn_norm", "weight", &[width], true);
         if config.architecture == Architecture::Qwen3 {
-            add("attn_q_norm", "weight", &[head_len], true);
-            add("attn_k_norm", "weight", &[head_len], true);
+            add("attn_q_norm", "weight", &[head_dim], true);
+            add("attn_k_norm", "weight", &[head_dim], true);
         }
         for (name, rows, columns) in [
             ("attn_q", queries, width),
             ("attn_k", keys, width),
             ("attn_v", keys, width),
             ("attn_output", width, queries),
-            ("ffn_gate", feed_forward_width, width),
-            ("ffn_up", feed_forward_width, width),
-            ("ffn_down", width, feed_forward_width),
+            ("ffn_gate", ffn_width, width),
+            ("ffn_up", ffn_width, width),
+            ("ffn_down", width, ffn_width),
         ] {
             add(name, "weight", &[rows, columns], true);
+            add(name, "scale", &[1], false);
             add(name, "bias", &[rows], false);
         }
     }
@@ -80,24 +85,23 @@ pub(crate) fn slots(config: &Config) -> Vec<Slot> {
         outer(EMBEDDINGS, &[vocabulary_len, width], true),
         outer("output_norm.weight", &[width], true),
         outer(OUTPUT, &[vocabulary_len, width], false),
-        outer("output.bias", &[vocabulary_len], false),
+        outer("output.scale", &[1], false),
+        outer(OUTPUT_BIAS, &[vocabulary_len], false),
     ]);
     slots
 }
 
 /// Checks that `tensors` are exactly what the configuration calls for.
 pub(crate) fn match_slots(config: &Config, mut tensors: StoredTensors) -> Result<Vec<Weight>> {
+    tensors.retain(|name, _| !UNUSED_SUFFIXES.iter().any(|suffix| name.ends_with(suffix)));
+    split_fused_qkv(config, &mut tensors)?;
     let mut weights = Vec::new();
     for Slot { name, shape, is_required, stage } in slots(config) {
         match tensors.remove(&name) {
-            Some(stored) if stored.shape != shape => {
-                let found = stored.shape;
-                return Err(invalid_model(format!("tensor {name} has the shape {found:?}, but must have {shape:?}")));
-            }
             Some(stored) if stored.dtype.is_integer() => {
                 return Err(invalid_model(format!("tensor {name} cannot have the type {}", stored.dtype)));
             }
-            Some(stored) => weights.push(Weight { name, stage, stored }),
+            Some(stored) => weights.push(Weight { stored: shaped(&name, stored, shape)?, name, stage }),
             None if is_required => return Err(missing_tensor(&name)),
             None => {}
         }
@@ -108,4 +112,37 @@ pub(crate) fn match_slots(config: &Config, mut tensors: StoredTensors) -> Result
         }
         None => Ok(weights),
     }
+}
+
+/// Outer dimensions of 1 mean nothing, as in ggml.
+fn shaped(name: &str, mut stored: StoredTensor, shape: Vec<usize>) -> Result<StoredTensor> {
+    let is_unit = |len: &&usize| **len == 1;
+    if !stored.shape.iter().skip_while(is_unit).eq(shape.iter().skip_while(is_unit)) {
+        return Err(invalid_model(format!("tensor {name} has the shape {:?}, but must have {shape:?}", stored.shape)));
+    }
+    stored.shape = shape;
+    Ok(stored)
+}
+
+/// Replaces each `attn_qkv` tensor with its Q, K and V. Backends fuse their matmuls again.
+fn split_fused_qkv(config: &Config, tensors: &mut StoredTensors) -> Result<()> {
+    let (queries, keys) = (config.heads * config.head_dim, config.kv_heads * config.head_dim);
+    let rows = queries + 2 * keys;
+    let parts = [("attn_q", 0..queries), ("attn_k", queries..queries + keys), ("attn_v", queries + keys..rows)];
+    let fused: Vec<_> = tensors.extract_if(.., |name, _| name.contains(".attn_qkv.")).collect();
+    for (name, stored) in fused {
+        for (part, range) in parts.clone() {
+            let slice = match name.rsplit('.').next() {
+                Some("weight") => shaped(&name, stored.clone(), vec![rows, config.width])?.slice(range),
+                Some("bias") => shaped(&name, stored.clone(), vec![rows])?.slice(range),
+                _ => Some(stored.clone()),
+            };
+            let slice =
+                slice.ok_or_else(|| invalid_model(format!("tensor {name} cannot have the type {}", stored.dtype)))?;
+            if tensors.insert(name.replace("attn_qkv", part), slice).is_some() {
+                return Err(invalid_model(format!("the model has both {name} and a separate {part}")));
+            }
+        }
+    }
+    Ok(())
 }

@@ -8,13 +8,15 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::config::{Architecture, Config};
-use crate::errors::{invalid_model, unsupported};
-use crate::files::read_json;
-use crate::rope::{DEFAULT_BASE, Rope, Scaling, YARN_FAST_TURNS, YARN_SLOW_TURNS, yarn_magnitude};
+use crate::errors::{invalid_model, unsupported, warn_unknown_keys};
+use crate::files::{from_json_value, read_json};
+use crate::rope::{DEFAULT_BASE, Rope, Scaling, YARN_BETA_FAST, YARN_BETA_SLOW, yarn_mscale};
 
 /// What `transformers` assumes for a Llama whose file leaves these out.
 const DEFAULT_CONTEXT_LEN: usize = 2048;
 const DEFAULT_EPSILON: f32 = 1e-6;
+/// And for a Qwen.
+const DEFAULT_MAX_WINDOW_LAYERS: usize = 28;
 
 #[derive(Deserialize)]
 struct ConfigFile {
@@ -31,6 +33,9 @@ struct ConfigFile {
     original_max_position_embeddings: Option<usize>,
     rms_norm_eps: Option<f32>,
     sliding_window: Option<usize>,
+    use_sliding_window: Option<bool>,
+    /// Qwen's window applies to the layers from this one on.
+    max_window_layers: Option<usize>,
     tie_word_embeddings: Option<bool>,
     rope_theta: Option<f32>,
     /// The older spelling of `rope_parameters`.
@@ -67,36 +72,49 @@ pub(crate) fn read_config(folder: &Path) -> Result<(Config, bool)> {
 }
 
 fn parse(json: Value) -> Result<(Config, bool)> {
-    let model_type = json["model_type"].as_str().ok_or_else(|| invalid_model("the key model_type is missing"))?;
+    let model_type =
+        json["model_type"].as_str().ok_or_else(|| invalid_model("the key model_type is missing or not text"))?;
     // Mistral is Llama with a sliding window.
     let is_mistral = model_type == "mistral";
     let architecture = Architecture::from_name("model_type", if is_mistral { "llama" } else { model_type })?;
     refuse_unimplemented(&json)?;
 
-    let file = ConfigFile::deserialize(&json).map_err(|error| invalid_model(error.to_string()))?;
+    let file: ConfigFile = from_json_value(&json)?;
     let heads = file.num_attention_heads;
-    let head_len = file.head_dim.or(file.hidden_size.checked_div(heads)).unwrap_or(0);
+    let head_dim = file.head_dim.or(file.hidden_size.checked_div(heads)).unwrap_or(0);
     let context_len = file.max_position_embeddings.or(file.max_sequence_length).unwrap_or(DEFAULT_CONTEXT_LEN);
+    let sliding_window = file.sliding_window.filter(|&window| window > 0);
+    let sliding_window = match file.max_window_layers.unwrap_or(DEFAULT_MAX_WINDOW_LAYERS) {
+        _ if is_mistral => sliding_window,
+        _ if architecture == Architecture::Llama || file.use_sliding_window != Some(true) => None,
+        0 => sliding_window,
+        first if first >= file.num_hidden_layers || sliding_window.is_none() => None,
+        first => {
+            return Err(unsupported(format!(
+                "use_sliding_window is set from layer {first} on; it works for all or none"
+            )));
+        }
+    };
     let mut parameters = file.rope_scaling.or(file.rope_parameters).unwrap_or_default();
     parameters.original_max_position_embeddings =
         parameters.original_max_position_embeddings.or(file.original_max_position_embeddings);
     let base = (parameters.rope_theta)
         .or(json["rope_parameters"]["rope_theta"].as_f64().map(|base| base as f32))
         .or(file.rope_theta);
-    let mut rope = Rope::plain(false, head_len, base.unwrap_or(DEFAULT_BASE));
+    let mut rope = Rope::plain(false, head_dim, base.unwrap_or(DEFAULT_BASE));
     parameters.apply(context_len, &mut rope)?;
     let config = Config {
         architecture,
         layers: file.num_hidden_layers,
         width: file.hidden_size,
-        feed_forward_width: file.intermediate_size,
+        ffn_width: file.intermediate_size,
         heads,
         kv_heads: file.num_key_value_heads.unwrap_or(heads),
-        head_len,
+        head_dim,
         vocabulary_len: file.vocab_size,
         trained_context_len: context_len,
         norm_epsilon: file.rms_norm_eps.unwrap_or(DEFAULT_EPSILON),
-        sliding_window: file.sliding_window.filter(|&window| is_mistral && window > 0),
+        sliding_window,
         rope,
     };
     Ok((config.checked()?, file.tie_word_embeddings.unwrap_or(false)))
@@ -105,12 +123,11 @@ fn parse(json: Value) -> Result<(Config, bool)> {
 /// Each of these keys must be absent, null, or have the value that switches its feature off.
 fn refuse_unimplemented(json: &Value) -> Result<()> {
     let neutral_values = [
-        ("hidden_act", json!("silu")),
+        ("hidden_act", json!(if json["hidden_act"] == "swish" { "swish" } else { "silu" })),
         ("is_causal", json!(true)),
         ("partial_rotary_factor", json!(1.0)),
         ("quantization_config", Value::Null),
         ("rope_interleaved", json!(false)),
-        ("use_sliding_window", json!(false)),
     ];
     for (key, neutral) in neutral_values {
         let value = &json[key];
@@ -126,12 +143,19 @@ fn refuse_unimplemented(json: &Value) -> Result<()> {
 
 impl RopeParameters {
     fn apply(self, context_len: usize, rope: &mut Rope) -> Result<()> {
-        let is_neutral = |key: &str, value: &Value| {
-            value.is_null() || key == "finetuned" || (key == "partial_rotary_factor" && value.as_f64() == Some(1.0))
-        };
-        if let Some((key, value)) = self.others.iter().find(|(key, value)| !is_neutral(key, value)) {
-            return Err(unsupported(format!("the rope parameter {key} = {value} is not supported")));
+        let mut unknown = Vec::new();
+        for (key, value) in self.others.iter().filter(|(_, value)| !value.is_null()) {
+            match key.as_str() {
+                // `transformers` reads neither.
+                "attn_factor" | "finetuned" => {}
+                "partial_rotary_factor" if value.as_f64() == Some(1.0) => {}
+                "partial_rotary_factor" | "mrope_section" => {
+                    return Err(unsupported(format!("the rope parameter {key} = {value} is not supported")));
+                }
+                key => unknown.push(key),
+            }
         }
+        warn_unknown_keys(&unknown);
         let factor = require(self.factor, "factor");
         let original_len = self.original_max_position_embeddings.unwrap_or(context_len);
         rope.scaling = match self.rope_type.or(self.old_type).as_deref().unwrap_or("default") {
@@ -142,27 +166,27 @@ impl RopeParameters {
                 let factor = self.factor.unwrap_or(context_len as f32 / original_len as f32);
                 let magnitude = (1.0 + factor.max(1.0).log(original_len as f32)).sqrt();
                 rope.magnitude = self.attention_factor.unwrap_or(magnitude);
-                rope.stored_divisors = Some(require(self.short_factor, "short_factor")?);
-                rope.long_divisors = Some((original_len, require(self.long_factor, "long_factor")?));
+                rope.freq_factors = Some(require(self.short_factor, "short_factor")?);
+                rope.long_freq_factors = Some((original_len, require(self.long_factor, "long_factor")?));
                 Scaling::None
             }
             "llama3" => Scaling::Llama3 {
                 factor: factor?,
-                low_turns: require(self.low_freq_factor, "low_freq_factor")?,
-                high_turns: require(self.high_freq_factor, "high_freq_factor")?,
+                low_freq_factor: require(self.low_freq_factor, "low_freq_factor")?,
+                high_freq_factor: require(self.high_freq_factor, "high_freq_factor")?,
                 original_len,
             },
             "yarn" => {
-                let factor = factor?;
+                let factor = self.factor.unwrap_or(context_len as f32 / original_len as f32);
                 let (over, under) = (self.mscale.zip(self.mscale_all_dim))
                     .filter(|&(over, under)| over != 0.0 && under != 0.0)
                     .unwrap_or((1.0, 0.0));
-                let magnitude = yarn_magnitude(factor, over) / yarn_magnitude(factor, under);
+                let magnitude = yarn_mscale(factor, over) / yarn_mscale(factor, under);
                 rope.magnitude = self.attention_factor.unwrap_or(magnitude);
                 Scaling::Yarn {
                     factor,
-                    fast_turns: self.beta_fast.unwrap_or(YARN_FAST_TURNS),
-                    slow_turns: self.beta_slow.unwrap_or(YARN_SLOW_TURNS),
+                    beta_fast: self.beta_fast.filter(|&beta| beta != 0.0).unwrap_or(YARN_BETA_FAST),
+                    beta_slow: self.beta_slow.filter(|&beta| beta != 0.0).unwrap_or(YARN_BETA_SLOW),
                     original_len,
                     truncate: self.truncate.unwrap_or(true),
                 }
@@ -204,6 +228,19 @@ mod tests {
     }
 
     #[test]
+    fn keys_that_transformers_ignores_change_nothing() {
+        let read = |extra| format!("{:?}", parse_with(extra).unwrap());
+        let yarn = read(json!({"rope_scaling": {"type": "yarn", "factor": 4}}));
+        assert_eq!(read(json!({"rope_scaling": {"type": "yarn", "factor": 4, "attn_factor": 0.88, "new": 1}})), yarn);
+        assert_eq!(
+            read(json!({"use_sliding_window": true, "max_window_layers": 2, "hidden_act": "swish"})),
+            read(json!({}))
+        );
+        let windowed = parse_with(json!({"use_sliding_window": true, "max_window_layers": 0})).unwrap();
+        assert_eq!(windowed.sliding_window, Some(16));
+    }
+
+    #[test]
     fn the_first_llamas_keys_are_read() {
         let read = |extra| parse_with(extra).map(|config| (config.trained_context_len, config.norm_epsilon)).unwrap();
         assert_eq!(read(json!({"max_sequence_length": 64})), (512, 1e-6));
@@ -224,7 +261,9 @@ mod tests {
         let cases = [
             (json!({"model_type": "gemma"}), "gemma"),
             (json!({"hidden_act": "gelu"}), "hidden_act"),
-            (json!({"use_sliding_window": true}), "use_sliding_window"),
+            (json!({"use_sliding_window": true, "max_window_layers": 1}), "use_sliding_window"),
+            (json!({"hidden_size": "64"}), "hidden_size: invalid type"),
+            (json!({"rope_scaling": {"type": "yarn", "factor": "4"}}), "rope_scaling.factor: invalid type"),
             (json!({"partial_rotary_factor": 0.5}), "partial_rotary_factor"),
             (json!({"quantization_config": {"bits": 4}}), "quantization_config"),
             (json!({"layer_types": ["sliding_attention"]}), "layer_types"),

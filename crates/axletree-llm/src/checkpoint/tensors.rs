@@ -1,17 +1,18 @@
 //! Finds a checkpoint's tensors, and gives them their GGUF names.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::Arc;
 
 use axletree_core::Result;
 use axletree_quant::DType;
+use safetensors::Dtype;
 use safetensors::tensor::Metadata;
-use safetensors::{Dtype, SafeTensorError, SafeTensors};
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 
 use crate::errors::{invalid_model, not_found, unsupported};
-use crate::files::{MappedFile, cut_off, identify, read_json};
+use crate::files::{Entries, Source, TensorFile, cut_off, identify, read_json};
 use crate::stored::{StoredTensor, StoredTensors};
 
 const SINGLE_FILE: &str = "model.safetensors";
@@ -19,6 +20,7 @@ const INDEX_FILE: &str = "model.safetensors.index.json";
 /// A file starts with the length of its header, in this many bytes.
 const PREFIX_BYTES: usize = 8;
 const MAX_HEADER_BYTES: u64 = 16 << 20;
+const MAX_TENSORS: usize = 1 << 20;
 
 const MODEL_NAMES: [(&str, &str); 3] = [("embed_tokens", "token_embd"), ("norm", "output_norm"), ("lm_head", "output")];
 const LAYER_NAMES: [(&str, &str); 11] = [
@@ -37,14 +39,14 @@ const LAYER_NAMES: [(&str, &str); 11] = [
 
 #[derive(Deserialize)]
 struct Index {
-    weight_map: BTreeMap<String, String>,
+    weight_map: Entries<IgnoredAny, String, MAX_TENSORS>,
 }
 
-pub(crate) fn read_tensors(folder: &Path) -> Result<StoredTensors> {
-    let names: BTreeSet<String> = if folder.join(SINGLE_FILE).exists() {
+pub(crate) fn read_tensors(source: &dyn Source, folder: &Path) -> Result<StoredTensors> {
+    let names: BTreeSet<String> = if source.has(&folder.join(SINGLE_FILE)) {
         [SINGLE_FILE.to_owned()].into()
     } else if folder.join(INDEX_FILE).exists() {
-        read_json::<Index>(&folder.join(INDEX_FILE))?.weight_map.into_values().collect()
+        read_json::<Index>(&folder.join(INDEX_FILE))?.weight_map.0.into_iter().map(|(_, file)| file).collect()
     } else {
         return Err(not_found(format!("{} has neither {SINGLE_FILE} nor {INDEX_FILE}", folder.display())));
     };
@@ -53,14 +55,14 @@ pub(crate) fn read_tensors(folder: &Path) -> Result<StoredTensors> {
         if Path::new(&name).file_name().is_none_or(|file_name| file_name != name.as_str()) {
             return Err(invalid_model(format!("{INDEX_FILE} names {name:?}, which is outside its folder")));
         }
-        let file = Arc::new(MappedFile::open(&folder.join(name))?);
+        let file = Arc::new(source.open(&folder.join(name))?);
         collect(&file, &mut tensors).map_err(|error| error.context(file.path().display()))?;
     }
     Ok(tensors)
 }
 
-fn collect(file: &Arc<MappedFile>, tensors: &mut StoredTensors) -> Result<()> {
-    let (header_len, header) = read_header(file.bytes())?;
+fn collect(file: &Arc<TensorFile>, tensors: &mut StoredTensors) -> Result<()> {
+    let (header_end, header) = read_header(file)?;
     // Older checkpoints store the rope's frequencies, which follow from the configuration.
     for (name, info) in header.tensors().into_iter().filter(|(name, _)| !name.ends_with("rotary_emb.inv_freq")) {
         let dtype = match info.dtype {
@@ -69,33 +71,40 @@ fn collect(file: &Arc<MappedFile>, tensors: &mut StoredTensors) -> Result<()> {
             Dtype::BF16 => DType::BF16,
             other => return Err(unsupported(format!("tensor {name} has type {other}; F32, F16 and BF16 work"))),
         };
-        let tensor =
-            StoredTensor::in_file(dtype, info.shape.clone(), file, PREFIX_BYTES + header_len + info.data_offsets.0);
+        let tensor = StoredTensor::in_file(dtype, info.shape.clone(), file, header_end + info.data_offsets.0);
         tensors.insert(gguf_name(&name).unwrap_or(name), tensor);
     }
     Ok(())
 }
 
-fn read_header(bytes: &[u8]) -> Result<(usize, Metadata)> {
-    let Some((prefix, rest)) = bytes.split_first_chunk().filter(|(_, rest)| rest.starts_with(b"{")) else {
+/// Where the header ends, by the length that the file starts with.
+fn header_end(bytes: &[u8]) -> Result<usize> {
+    let Some((prefix, _)) = bytes.split_first_chunk().filter(|(_, rest)| rest.starts_with(b"{")) else {
         return Err(invalid_model(identify(bytes).unwrap_or("this is not a safetensors file")));
     };
-    let header_len = u64::from_le_bytes(*prefix);
-    if header_len > MAX_HEADER_BYTES {
-        return Err(invalid_model(format!("the header has {header_len} bytes, above the limit of {MAX_HEADER_BYTES}")));
+    match u64::from_le_bytes(*prefix) {
+        len @ ..=MAX_HEADER_BYTES => Ok(PREFIX_BYTES + len as usize),
+        len => Err(invalid_model(format!("the header has {len} bytes, above the limit of {MAX_HEADER_BYTES}"))),
     }
-    let header_end = PREFIX_BYTES as u128 + u128::from(header_len);
-    let header = || serde_json::from_slice::<Metadata>(&rest[..header_len as usize]).ok();
-    SafeTensors::read_metadata(bytes).map_err(|error| match error {
-        SafeTensorError::InvalidHeaderLength => cut_off("header", bytes.len(), header_end),
-        SafeTensorError::MetadataIncompleteBuffer
-            if let Some(needed) = header().map(|header| header_end + header.data_len() as u128)
-                && needed > bytes.len() as u128 =>
-        {
-            cut_off("data", bytes.len(), needed)
-        }
-        _ => invalid_model(format!("the safetensors file is damaged: {error}")),
-    })
+}
+
+/// Whether `start` begins a header that goes on past it.
+#[cfg(feature = "hub")]
+pub(crate) fn header_continues_past(start: &[u8]) -> bool {
+    header_end(start).is_ok_and(|end| end > start.len())
+}
+
+fn read_header(file: &TensorFile) -> Result<(usize, Metadata)> {
+    let end = header_end(file.bytes())?;
+    let json = file.bytes().get(PREFIX_BYTES..end).ok_or_else(|| cut_off("header", file.len(), end as u128))?;
+    // This checks that the tensors' shapes and offsets agree.
+    let header: Metadata = serde_json::from_slice(json)
+        .map_err(|error| invalid_model(format!("the safetensors file is damaged: {error}")))?;
+    let needed = end as u128 + header.data_len() as u128;
+    if needed < file.bytes().len() as u128 {
+        return Err(invalid_model(format!("the safetensors file is damaged: it goes on past its {needed} bytes")));
+    }
+    if needed > file.len().into() { Err(cut_off("data", file.len(), needed)) } else { Ok((end, header)) }
 }
 
 fn gguf_name(name: &str) -> Option<String> {

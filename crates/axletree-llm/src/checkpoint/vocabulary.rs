@@ -1,34 +1,70 @@
-//! Reads a tokenizer's definition from `tokenizer.json` and the files beside it.
+//! Reads a BPE tokenizer's definition from `tokenizer.json`.
 
 use std::borrow::Cow;
+use std::fmt;
 use std::path::Path;
 
-use axletree_core::{Error, Result};
-use rustc_hash::FxHashMap;
-use serde::Deserialize;
-use serde_json::Value;
+use axletree_core::Result;
+use serde::de::value::SeqAccessDeserializer;
+use serde::de::{SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer};
 
+use super::{pipeline, tokenizer_config};
+use crate::Tokenizer;
 use crate::errors::{invalid_model, unsupported};
-use crate::files::{read_json, read_optional_json, read_text_within};
+use crate::files::{Entries, List, SmallJson, Text, parse_json, read_json_text};
 use crate::text::parse_byte_token;
-use crate::text::vocabulary::{Alphabet, MAX_TOKENS, MergeRule, Piece, PieceKind, SpacePrefix, Vocabulary, patterns};
+use crate::text::vocabulary::{BpeOptions, MAX_TOKENS, Matching, Merge, MergeRule, Piece, PieceKind, Vocabulary};
+
+pub(super) const MAX_ADDED_TOKENS: usize = 1 << 18;
+/// Converted SentencePiece models list every way to make a token.
+const MAX_MERGES: usize = 2 * MAX_TOKENS;
 
 #[derive(Deserialize)]
-struct TokenizerFile {
+struct TokenizerFile<'a> {
+    added_tokens: Option<List<AddedToken, MAX_ADDED_TOKENS>>,
     #[serde(default)]
-    added_tokens: Vec<AddedToken>,
+    normalizer: SmallJson,
     #[serde(default)]
-    normalizer: Value,
+    pre_tokenizer: SmallJson,
     #[serde(default)]
-    pre_tokenizer: Value,
-    #[serde(default)]
-    post_processor: Value,
-    model: BytePairModel,
+    post_processor: SmallJson,
+    #[serde(borrow)]
+    model: BpeModel<'a>,
 }
 
 #[derive(Deserialize)]
-struct AddedToken {
-    id: usize,
+struct BpeModel<'a> {
+    #[serde(rename = "type")]
+    kind: Option<String>,
+    #[serde(borrow)]
+    vocab: Entries<Text<'a>, usize, MAX_TOKENS>,
+    #[serde(borrow)]
+    merges: List<Merge<'a>, MAX_MERGES>,
+    ignore_merges: Option<bool>,
+    byte_fallback: Option<bool>,
+    unk_token: Option<String>,
+    fuse_unk: Option<bool>,
+    continuing_subword_prefix: Option<String>,
+    end_of_word_suffix: Option<String>,
+}
+
+/// All that can be read of a model of another type.
+#[derive(Deserialize)]
+struct AnyFile {
+    model: AnyModel,
+}
+
+#[derive(Deserialize)]
+struct AnyModel {
+    #[serde(rename = "type")]
+    kind: Option<String>,
+}
+
+#[derive(Deserialize)]
+pub(super) struct AddedToken {
+    /// `tokenizer_config.json` has it as a key instead.
+    id: Option<usize>,
     content: String,
     #[serde(default)]
     special: bool,
@@ -36,141 +72,121 @@ struct AddedToken {
     lstrip: bool,
     #[serde(default)]
     rstrip: bool,
-}
-
-#[derive(Deserialize)]
-struct BytePairModel {
-    vocab: FxHashMap<String, usize>,
-    merges: Vec<Merge>,
     #[serde(default)]
-    ignore_merges: bool,
+    single_word: bool,
     #[serde(default)]
-    byte_fallback: bool,
+    normalized: bool,
 }
 
-#[derive(Deserialize)]
-#[serde(untagged)]
-enum Merge {
-    Joined(String),
-    Pair([String; 2]),
-}
-
-pub(crate) fn read_vocabulary(folder: &Path) -> Result<Vocabulary<'static>> {
-    let path = folder.join("tokenizer.json");
-    let mut vocabulary = convert(read_json(&path)?).map_err(|error| error.context(path.display()))?;
-
-    let settings: Value = read_optional_json(&folder.join("tokenizer_config.json"))?;
-    // Older checkpoints name their tokens here.
-    let special: Value = read_optional_json(&folder.join("special_tokens_map.json"))?;
-    let token = |key: &str| {
-        let text =
-            [&settings, &special].iter().find_map(|json| json[key].as_str().or(json[key]["content"].as_str()))?;
-        token_of(&vocabulary.pieces, text)
-    };
-    (vocabulary.begin, vocabulary.end) = (vocabulary.begin.or(token("bos_token")), token("eos_token"));
-    vocabulary.add_begin = settings["add_bos_token"].as_bool().unwrap_or(vocabulary.add_begin);
-    vocabulary.add_end = settings["add_eos_token"].as_bool().unwrap_or(false);
-    for name in ["config.json", "generation_config.json"] {
-        let json: Value = read_optional_json(&folder.join(name))?;
-        let stops = one_or_many(&json["eos_token_id"]).iter().filter_map(|id| u32::try_from(id.as_u64()?).ok());
-        vocabulary.other_stops.extend(stops);
-    }
-    vocabulary.end = vocabulary.end.or(vocabulary.other_stops.first().copied());
-
-    let template_path = folder.join("chat_template.jinja");
-    vocabulary.chat_template = if template_path.exists() {
-        Some(read_text_within(&template_path, 1)?)
-    } else {
-        let named =
-            |entry: &'_ Value| entry["template"].as_str().filter(|_| entry["name"] == "default").map(String::from);
-        one_or_many(&settings["chat_template"])
-            .iter()
-            .find_map(|entry| entry.as_str().map(String::from).or(named(entry)))
-    };
-    Ok(vocabulary)
-}
-
-fn token_of(pieces: &[Piece<'_>], text: &str) -> Option<u32> {
-    Some(pieces.iter().position(|piece| piece.text == text)? as u32)
-}
-
-fn one_or_many(value: &Value) -> &[Value] {
-    value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice)
-}
-
-/// The steps of one stage, which is null, a step, or a sequence of them under `key`.
-fn steps<'v>(stage: &'v Value, key: &str) -> impl Iterator<Item = &'v Value> + use<'v> {
-    one_or_many(if stage["type"] == "Sequence" { &stage[key] } else { stage }).iter().filter(|step| !step.is_null())
-}
-
-fn refuse(stage: &str, step: &Value) -> Error {
-    unsupported(format!("the {stage} {step} is not supported"))
-}
-
-fn convert(file: TokenizerFile) -> Result<Vocabulary<'static>> {
-    let mut compose = false;
-    let mut prefix = SpacePrefix::Never;
-    for step in steps(&file.normalizer, "normalizers") {
-        match step["type"].as_str() {
-            Some("NFC") => compose = true,
-            Some("Prepend") if step["prepend"] == "▁" => prefix = SpacePrefix::Always,
-            Some("Replace") if step["pattern"]["String"] == " " && step["content"] == "▁" => {}
-            _ => return Err(refuse("normalizer", step)),
-        }
-    }
-    let alphabet = alphabet(&file.pre_tokenizer, prefix)?;
-
-    let BytePairModel { vocab, merges, ignore_merges, byte_fallback } = file.model;
-    let last_id = vocab.values().chain(file.added_tokens.iter().map(|added| &added.id)).max().copied().unwrap_or(0);
-    if last_id >= MAX_TOKENS {
-        return Err(invalid_model(format!("the token id {last_id} is above the limit of {MAX_TOKENS}")));
-    }
-    let mut pieces = vec![Piece::new(Cow::Borrowed(""), PieceKind::Unused); last_id + 1];
-    for (text, id) in vocab {
-        let kind = if byte_fallback && parse_byte_token(&text).is_some() { PieceKind::Byte } else { PieceKind::Normal };
-        pieces[id] = Piece::new(text.into(), kind);
-    }
-    for AddedToken { id, content, special, lstrip, rstrip } in file.added_tokens {
+impl AddedToken {
+    fn into_piece(self) -> Piece<'static> {
+        let AddedToken { content, special, lstrip, rstrip, single_word, normalized, .. } = self;
         let kind = if special { PieceKind::Control } else { PieceKind::Added };
-        pieces[id] = Piece { text: content.into(), kind, trims_before: lstrip, trims_after: rstrip };
+        Piece { text: content.into(), kind, matching: Matching { lstrip, rstrip, single_word, normalized } }
     }
-    let merges = merges.into_iter().map(|merge| match merge {
-        Merge::Joined(pair) => pair.into(),
-        Merge::Pair(pair) => pair.join(" ").into(),
-    });
 
-    let begin = steps(&file.post_processor, "processors")
-        .find_map(|step| step["single"][0]["SpecialToken"]["id"].as_str())
-        .and_then(|text| token_of(&pieces, text));
-    let vocabulary = Vocabulary::new(pieces, alphabet, MergeRule::Ranked(merges.collect()));
-    Ok(Vocabulary { whole_words: ignore_merges, compose, begin, add_begin: begin.is_some(), ..vocabulary })
+    /// Adds it, unless the id is special already or has another text.
+    pub(super) fn insert_if_missing(self, id: usize, pieces: &mut Vec<Piece<'_>>) -> Result<()> {
+        let piece = slot(pieces, id)?;
+        if piece.kind == PieceKind::Unused || (piece.kind == PieceKind::Normal && piece.text == self.content) {
+            *piece = self.into_piece();
+        }
+        Ok(())
+    }
 }
 
-fn alphabet(pre_tokenizer: &Value, mut prefix: SpacePrefix) -> Result<Alphabet> {
-    let mut splits = Vec::new();
-    let mut is_byte_level = false;
-    for step in steps(pre_tokenizer, "pretokenizers") {
-        match (step["type"].as_str(), step["pattern"]["Regex"].as_str()) {
-            (Some("Split"), Some(pattern)) if step["behavior"] == "Isolated" => splits.push(pattern.to_owned()),
-            (Some("Digits"), _) if step["individual_digits"] == true => splits.push(patterns::DIGIT.to_owned()),
-            (Some("Digits"), _) => splits.push(patterns::NUMBER.to_owned()),
-            (Some("ByteLevel"), _) if step["add_prefix_space"] != true => {
-                is_byte_level = true;
-                splits.extend((step["use_regex"] != false).then(|| patterns::GPT2.to_owned()));
-            }
-            (Some("Metaspace"), _) if step["split"] == false => {
-                prefix = match step["prepend_scheme"].as_str() {
-                    Some("first") => SpacePrefix::AtStartIfAbsent,
-                    Some("never") => SpacePrefix::Never,
-                    _ => SpacePrefix::IfAbsent,
-                };
-            }
-            _ => return Err(refuse("pre_tokenizer", step)),
+pub(crate) fn read_tokenizer(folder: &Path) -> Result<Tokenizer> {
+    let path = folder.join("tokenizer.json");
+    let text = read_json_text(&path)?;
+    let mut vocabulary = parse(&text).map_err(|error| error.context(path.display()))?;
+    tokenizer_config::apply(folder, &mut vocabulary)?;
+    Tokenizer::new(vocabulary).map_err(|error| error.context(path.display()))
+}
+
+fn parse(text: &str) -> Result<Vocabulary<'_>> {
+    let TokenizerFile { added_tokens, normalizer, pre_tokenizer, post_processor, model } =
+        parse_json(text).or_else(|error| {
+            parse_json::<AnyFile>(text).map_or(Ok(()), |file| check_type(file.model.kind))?;
+            Err(error)
+        })?;
+    check_type(model.kind)?;
+
+    let mut pieces = Vec::new();
+    for (Text(text), id) in model.vocab.0 {
+        let is_byte = model.byte_fallback == Some(true) && parse_byte_token(&text).is_some();
+        *slot(&mut pieces, id)? = Piece::new(text, if is_byte { PieceKind::Byte } else { PieceKind::Normal });
+    }
+    for added in added_tokens.map_or_else(Vec::new, |tokens| tokens.0) {
+        let id = added.id.ok_or_else(|| invalid_model("added_tokens: the key id is missing"))?;
+        // Some files list their byte tokens as special too.
+        let piece = slot(&mut pieces, id)?;
+        if piece.kind != PieceKind::Byte {
+            *piece = added.into_piece();
         }
     }
-    match (is_byte_level, splits.is_empty()) {
-        (true, _) => Ok(Alphabet::Bytes { splits }),
-        (false, true) => Ok(Alphabet::Characters { prefix }),
-        (false, false) => Err(refuse("pre_tokenizer", pre_tokenizer)),
+    let [prefix, suffix] = pipeline::enclosure(&post_processor.0)?;
+    Ok(Vocabulary {
+        normalizers: pipeline::normalizers(&normalizer.0)?,
+        pre_tokenizers: pipeline::pre_tokenizers(&pre_tokenizer.0)?,
+        merges: MergeRule::Ranked(model.merges.0),
+        options: BpeOptions {
+            ignore_merges: model.ignore_merges == Some(true),
+            unk: model.unk_token.and_then(|unk| Some(pieces.iter().position(|piece| piece.text == unk)? as u32)),
+            fuse_unk: model.fuse_unk == Some(true),
+            subword_prefix: model.continuing_subword_prefix.unwrap_or_default(),
+            word_suffix: model.end_of_word_suffix.unwrap_or_default(),
+        },
+        pieces,
+        prefix,
+        suffix,
+        ..Vocabulary::default()
+    })
+}
+
+/// The oldest files name no type.
+fn check_type(kind: Option<String>) -> Result<()> {
+    match kind {
+        Some(kind) if kind != "BPE" => Err(unsupported(format!("model.type is {kind:?}; only BPE tokenizers work"))),
+        _ => Ok(()),
+    }
+}
+
+fn slot<'p, 'a>(pieces: &'p mut Vec<Piece<'a>>, id: usize) -> Result<&'p mut Piece<'a>> {
+    if id >= MAX_TOKENS {
+        return Err(invalid_model(format!("the token id {id} is above the limit of {MAX_TOKENS}")));
+    }
+    if id >= pieces.len() {
+        pieces.resize(id + 1, Piece::new(Cow::Borrowed(""), PieceKind::Unused));
+    }
+    Ok(&mut pieces[id])
+}
+
+impl<'de: 'a, 'a> Deserialize<'de> for Merge<'a> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(MergeVisitor)
+    }
+}
+
+/// An untagged enum would first copy whatever the file has there.
+struct MergeVisitor;
+
+impl<'de> Visitor<'de> for MergeVisitor {
+    type Value = Merge<'de>;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("two tokens, in an array or joined by a space")
+    }
+
+    fn visit_borrowed_str<E>(self, text: &'de str) -> Result<Self::Value, E> {
+        Ok(Merge::joined(text.into()))
+    }
+
+    fn visit_str<E>(self, text: &str) -> Result<Self::Value, E> {
+        Ok(Merge::joined(text.to_owned().into()))
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, tokens: A) -> Result<Self::Value, A::Error> {
+        let [Text(left), Text(right)] = Deserialize::deserialize(SeqAccessDeserializer::new(tokens))?;
+        Ok(Merge::pair(&left, &right))
     }
 }

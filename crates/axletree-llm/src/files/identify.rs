@@ -28,7 +28,7 @@ pub(crate) fn identify(bytes: &[u8]) -> Option<&'static str> {
 }
 
 /// The error for a file of `actual` bytes whose `part` needs `needed`.
-pub(crate) fn cut_off(part: &str, actual: usize, needed: u128) -> Error {
+pub(crate) fn cut_off(part: &str, actual: u64, needed: u128) -> Error {
     invalid_model(format!(
         "the file is cut off in its {part}: it has {actual} bytes and needs at least {needed}; download it again"
     ))

@@ -1,66 +1,93 @@
-//! Reads a model's configuration from GGUF keys, and refuses any key whose effect is not implemented.
+//! Reads a model's configuration from GGUF keys. A key for a feature that is not implemented is refused, and an
+//! unknown one is ignored, as in llama.cpp, with a warning.
 
 use std::borrow::Cow;
 
 use axletree_core::Result;
 
-use super::metadata::{FromValue, Metadata};
+use super::metadata::{FromValue, Metadata, PerLayer};
 use super::reader::Value;
 use crate::config::{Architecture, Config};
-use crate::errors::{missing_tensor, unsupported};
-use crate::rope::{DEFAULT_BASE, Rope, Scaling, YARN_FAST_TURNS, YARN_SLOW_TURNS, yarn_magnitude};
+use crate::errors::{missing_tensor, unsupported, warn_unknown_keys};
+use crate::rope::{DEFAULT_BASE, Rope, Scaling, YARN_BETA_FAST, YARN_BETA_SLOW, yarn_mscale};
 use crate::stored::StoredTensors;
 use crate::weights::EMBEDDINGS;
 
-/// Keys that describe the model without changing what it computes.
-const DESCRIPTIVE_KEYS: [&str; 5] =
-    ["vocab_size", "tensor_data_layout", "pooling_type", "rope.scaling.finetuned", "attention.layer_norm_epsilon"];
-
-/// Keys for features that are not implemented, with the value that switches each one off.
-const NEUTRAL_VALUES: [(&str, f64); 15] = [
-    ("attention.causal", 1.0),
-    ("attention.clamp_kqv", 0.0),
-    ("attention.max_alibi_bias", 0.0),
-    ("attention.scale", 0.0),
-    ("attn_logit_softcapping", 0.0),
-    ("embedding_scale", 1.0),
-    ("expert_count", 0.0),
-    ("expert_used_count", 0.0),
-    ("final_logit_softcapping", 0.0),
-    ("logit_scale", 1.0),
-    ("nextn_predict_layers", 0.0),
-    ("residual_scale", 1.0),
-    ("rope.scaling.yarn_attn_factor", 1.0),
-    ("rope.scaling.yarn_ext_factor", 1.0),
-    ("rope.scaling.yarn_log_multiplier", 0.0),
+/// Keys that do not change the logits. llama.cpp applies none of the YaRN ones to these architectures.
+const DESCRIPTIVE_KEYS: [&str; 13] = [
+    "attention.layer_norm_epsilon",
+    "classifier.output_labels",
+    "embedding_length_out",
+    "expert_feed_forward_length",
+    "expert_group_count",
+    "expert_group_used_count",
+    "pooling_type",
+    "rope.scaling.finetuned",
+    "rope.scaling.yarn_attn_factor",
+    "rope.scaling.yarn_ext_factor",
+    "rope.scaling.yarn_log_multiplier",
+    "tensor_data_layout",
+    "vocab_size",
 ];
 
-/// Also takes the rope's divisors out of `tensors`, since they are configuration.
+/// Keys for features that are not implemented, with the values that switch each one off.
+const NEUTRAL_VALUES: [(&str, &[f32]); 10] = [
+    ("attention.causal", &[1.0]),
+    ("attention.clamp_kqv", &[0.0]),
+    ("attention.max_alibi_bias", &[0.0]),
+    ("attn_logit_softcapping", &[0.0]),
+    ("embedding_scale", &[0.0, 1.0]),
+    ("expert_count", &[0.0]),
+    ("expert_used_count", &[0.0]),
+    ("final_logit_softcapping", &[0.0]),
+    ("logit_scale", &[0.0, 1.0]),
+    ("residual_scale", &[0.0, 1.0]),
+];
+
+/// Also takes the rope's divisors out of `tensors`, since they are configuration, and the MTP layers, which only
+/// speculative decoding runs.
 pub(crate) fn read_config(metadata: &Metadata<'_>, tensors: &mut StoredTensors) -> Result<Config> {
     let name: Cow<'_, str> = metadata.require("general.architecture")?;
     let architecture = Architecture::from_name("general.architecture", &name)?;
+    if metadata.get::<i64>("prism.hadamard.version")?.is_some() {
+        return Err(unsupported(
+            "the key prism.hadamard.version says that the weights are rotated, which is not supported",
+        ));
+    }
     let mut keys = Keys { metadata, prefix: format!("{name}."), read: DESCRIPTIVE_KEYS.to_vec() };
 
     let width: usize = keys.require("embedding_length")?;
-    let heads = keys.require("attention.head_count")?;
-    let head_len = keys.get("attention.key_length")?.or(width.checked_div(heads)).unwrap_or(0);
-    if keys.get("attention.value_length")?.is_some_and(|len: usize| len != head_len) {
-        return Err(unsupported(format!("{name}.attention.value_length must equal the key length, {head_len}")));
+    let PerLayer(heads) = keys.require("attention.head_count")?;
+    let head_dim = keys.get("attention.key_length")?.or(width.checked_div(heads)).unwrap_or(0);
+    if keys.get("attention.value_length")?.is_some_and(|len: usize| len != head_dim) {
+        return Err(unsupported(format!("{name}.attention.value_length must equal the key length, {head_dim}")));
     }
     let trained_context_len = keys.require("context_length")?;
-    let dimensions = keys.get("rope.dimension_count")?.unwrap_or(head_len);
+    let dimensions = keys.get("rope.dimension_count")?.unwrap_or(head_dim);
     let base = keys.get("rope.freq_base")?.unwrap_or(DEFAULT_BASE);
     let mut rope = Rope::plain(architecture == Architecture::Llama, dimensions, base);
     read_scaling(&mut keys, tensors, trained_context_len, &mut rope)?;
 
+    let usual_scale = (head_dim as f32).sqrt().recip();
+    if let Some(scale) = keys.get::<f32>("attention.scale")?
+        && scale != 0.0
+        && (scale / usual_scale - 1.0).abs() > 1e-5
+    {
+        return Err(unsupported(format!("the key {name}.attention.scale = {scale} is not supported")));
+    }
+    let blocks: usize = keys.require("block_count")?;
+    let layers = blocks.saturating_sub(keys.get("nextn_predict_layers")?.unwrap_or(0));
+    let block_of = |name: &str| name.strip_prefix("blk.")?.split_once('.')?.0.parse::<usize>().ok();
+    tensors.retain(|name, _| block_of(name).is_none_or(|block| !(layers..blocks).contains(&block)));
+
     let config = Config {
         architecture,
-        layers: keys.require("block_count")?,
+        layers,
         width,
-        feed_forward_width: keys.require("feed_forward_length")?,
+        ffn_width: keys.require::<PerLayer>("feed_forward_length")?.0,
         heads,
-        kv_heads: keys.get("attention.head_count_kv")?.unwrap_or(heads),
-        head_len,
+        kv_heads: keys.get("attention.head_count_kv")?.map_or(heads, |PerLayer(count)| count),
+        head_dim,
         vocabulary_len: tensors
             .get(EMBEDDINGS)
             .and_then(|embeddings| embeddings.shape.first().copied())
@@ -70,7 +97,7 @@ pub(crate) fn read_config(metadata: &Metadata<'_>, tensors: &mut StoredTensors) 
         sliding_window: keys.get("attention.sliding_window")?.filter(|&window| window > 0),
         rope,
     };
-    keys.refuse_unread()?;
+    keys.check_unread()?;
     config.checked()
 }
 
@@ -80,26 +107,26 @@ fn read_scaling(
     context_len: usize,
     rope: &mut Rope,
 ) -> Result<()> {
-    let mut divisors = |name: &str| tensors.remove(name).map(|stored| stored.small_vector()).transpose();
-    rope.stored_divisors = divisors("rope_freqs.weight")?;
+    let mut divisors = |name: &str| tensors.remove(name).map(|stored| stored.rope_factors()).transpose();
+    rope.freq_factors = divisors("rope_freqs.weight")?;
     let factor = keys.get("rope.scaling.factor")?.or(keys.get("rope.scale_linear")?);
     let factor = factor.filter(|&factor: &f32| factor != 0.0).unwrap_or(1.0);
     let original_len = keys.get("rope.scaling.original_context_length")?.unwrap_or(context_len);
-    let fast_turns = keys.get("rope.scaling.yarn_beta_fast")?.unwrap_or(YARN_FAST_TURNS);
-    let slow_turns = keys.get("rope.scaling.yarn_beta_slow")?.unwrap_or(YARN_SLOW_TURNS);
+    let beta_fast = keys.get("rope.scaling.yarn_beta_fast")?.unwrap_or(YARN_BETA_FAST);
+    let beta_slow = keys.get("rope.scaling.yarn_beta_slow")?.unwrap_or(YARN_BETA_SLOW);
     rope.magnitude = keys.get("rope.scaling.attn_factor")?.unwrap_or(1.0);
     rope.scaling = match keys.get::<Cow<'_, str>>("rope.scaling.type")?.as_deref().unwrap_or("linear") {
         "none" => Scaling::None,
         "linear" => Scaling::linear(factor),
         "longrope" => {
             let mut require = |name| divisors(name)?.ok_or_else(|| missing_tensor(name));
-            rope.stored_divisors = Some(require("rope_factors_short.weight")?);
-            rope.long_divisors = Some((original_len, require("rope_factors_long.weight")?));
+            rope.freq_factors = Some(require("rope_factors_short.weight")?);
+            rope.long_freq_factors = Some((original_len, require("rope_factors_long.weight")?));
             Scaling::linear(factor)
         }
         "yarn" => {
-            rope.magnitude *= yarn_magnitude(factor, 1.0);
-            Scaling::Yarn { factor, fast_turns, slow_turns, original_len, truncate: true }
+            rope.magnitude *= yarn_mscale(factor, 1.0);
+            Scaling::Yarn { factor, beta_fast, beta_slow, original_len, truncate: true }
         }
         other => {
             let prefix = &keys.prefix;
@@ -129,18 +156,23 @@ impl<'a> Keys<'_, 'a> {
         self.metadata.require(&format!("{}{key}", self.prefix))
     }
 
-    fn refuse_unread(&self) -> Result<()> {
+    fn check_unread(&self) -> Result<()> {
+        let mut unknown = Vec::new();
         for (full_key, value) in self.metadata.entries() {
-            let Some(key) = full_key.strip_prefix(&self.prefix) else { continue };
+            let Some(key) = full_key.strip_prefix(&self.prefix).filter(|key| !self.read.contains(key)) else {
+                continue;
+            };
             let number = match value {
                 Value::Bool(flag) => Some(f32::from(flag)),
                 _ => f32::from_value(value),
             };
-            let is_neutral = number.is_some_and(|number| NEUTRAL_VALUES.contains(&(key, number.into())));
-            if !is_neutral && !self.read.contains(&key) {
-                return Err(unsupported(format!("the key {full_key} = {value} is not supported")));
+            match NEUTRAL_VALUES.iter().find(|(name, _)| *name == key) {
+                Some((_, neutral)) if number.is_some_and(|number| neutral.contains(&number)) => {}
+                Some(_) => return Err(unsupported(format!("the key {full_key} = {value} is not supported"))),
+                None => unknown.push(full_key),
             }
         }
+        warn_unknown_keys(&unknown);
         Ok(())
     }
 }

@@ -35,7 +35,17 @@ impl<'a> Header<'a> {
         if !bytes.starts_with(b"GGUF") {
             return Err(invalid_model(identify(bytes).unwrap_or("this is not a GGUF file")));
         }
-        let mut reader = Reader::new(bytes);
+        Self::read(&mut Reader::new(bytes))
+    }
+
+    /// Whether `start` begins a header that goes on past it.
+    #[cfg(feature = "hub")]
+    pub(crate) fn continues_past(start: &'a [u8]) -> bool {
+        let mut reader = Reader::new(start);
+        start.starts_with(b"GGUF") && Self::read(&mut reader).is_err() && reader.is_cut_off
+    }
+
+    fn read(reader: &mut Reader<'a>) -> Result<Self> {
         let _magic = reader.u32()?;
         check_version(reader.u32()?)?;
         let tensor_count = reader.count("the number of tensors", MAX_TENSORS)?;
@@ -47,7 +57,7 @@ impl<'a> Header<'a> {
             let value_type = reader.u32()?;
             metadata.insert(key, reader.value(value_type, 0)?)?;
         }
-        let tensors = (0..tensor_count).map(|_| tensor_entry(&mut reader)).collect::<Result<_>>()?;
+        let tensors = (0..tensor_count).map(|_| tensor_entry(reader)).collect::<Result<_>>()?;
 
         let alignment = metadata.get("general.alignment")?.unwrap_or(DEFAULT_ALIGNMENT);
         let data_start = reader

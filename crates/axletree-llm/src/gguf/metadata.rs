@@ -61,6 +61,20 @@ impl FromValue<'_> for usize {
     }
 }
 
+/// A size that may be listed for each layer.
+pub(super) struct PerLayer(pub(super) usize);
+
+impl FromValue<'_> for PerLayer {
+    fn expected() -> String {
+        "a whole number, the same for every layer".into()
+    }
+
+    fn from_value(value: Value<'_>) -> Option<Self> {
+        let sizes = Vec::from_value(value).or_else(|| Some(vec![usize::from_value(value)?]))?;
+        sizes.first().copied().filter(|first| sizes.iter().all(|size| size == first)).map(PerLayer)
+    }
+}
+
 impl FromValue<'_> for f32 {
     fn expected() -> String {
         "a number".into()

@@ -55,11 +55,14 @@ impl fmt::Display for Value<'_> {
 pub(super) struct Reader<'a> {
     bytes: &'a [u8],
     position: usize,
+    /// Whether the last read failed for lack of bytes.
+    #[cfg_attr(not(feature = "hub"), allow(dead_code))]
+    pub(super) is_cut_off: bool,
 }
 
 impl<'a> Reader<'a> {
     pub(super) fn new(bytes: &'a [u8]) -> Self {
-        Reader { bytes, position: 0 }
+        Reader { bytes, position: 0, is_cut_off: false }
     }
 
     pub(super) fn position(&self) -> usize {
@@ -71,8 +74,11 @@ impl<'a> Reader<'a> {
         if end > MAX_HEADER_BYTES {
             return Err(invalid_model(format!("the header is longer than the limit of {MAX_HEADER_BYTES} bytes")));
         }
-        let taken =
-            self.bytes.get(self.position..end).ok_or_else(|| cut_off("header", self.bytes.len(), end as u128))?;
+        self.is_cut_off = end > self.bytes.len();
+        let taken = self
+            .bytes
+            .get(self.position..end)
+            .ok_or_else(|| cut_off("header", self.bytes.len() as u64, end as u128))?;
         self.position = end;
         Ok(taken)
     }

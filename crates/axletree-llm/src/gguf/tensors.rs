@@ -7,11 +7,11 @@ use axletree_quant::DType;
 
 use super::header::{Header, TensorEntry};
 use crate::errors::{invalid_model, unsupported};
-use crate::files::{MappedFile, cut_off};
+use crate::files::{TensorFile, cut_off};
 use crate::stored::{StoredTensor, StoredTensors};
 
 /// Adds the tensors of `file` to `tensors`.
-pub(super) fn collect(file: &Arc<MappedFile>, header: &Header<'_>, tensors: &mut StoredTensors) -> Result<()> {
+pub(super) fn collect(file: &Arc<TensorFile>, header: &Header<'_>, tensors: &mut StoredTensors) -> Result<()> {
     let mut needed = 0;
     for entry in &header.tensors {
         let dtype = dtype_of(entry)?;
@@ -23,8 +23,7 @@ pub(super) fn collect(file: &Arc<MappedFile>, header: &Header<'_>, tensors: &mut
             return Err(invalid_model(format!("the tensor {} appears twice", entry.name)));
         }
     }
-    let actual = file.bytes().len();
-    if needed > actual as u128 { Err(cut_off("data", actual, needed)) } else { Ok(()) }
+    if needed > file.len().into() { Err(cut_off("data", file.len(), needed)) } else { Ok(()) }
 }
 
 fn dtype_of(entry: &TensorEntry<'_>) -> Result<DType> {

@@ -5,69 +5,105 @@ use std::borrow::Cow;
 use axletree_core::Result;
 
 use super::metadata::Metadata;
+use super::pre_tokenizers::Family;
 use crate::errors::{invalid_model, unsupported};
-use crate::text::vocabulary::{Alphabet, MergeRule, Piece, PieceKind, SpacePrefix, Vocabulary, patterns};
+use crate::text::pipeline::{Form, METASPACE, Prepend, Step};
+use crate::text::vocabulary::{BpeOptions, Merge, MergeRule, Piece, PieceKind, Vocabulary};
 
 type Text<'a> = Cow<'a, str>;
 
-/// The names of each family, its word patterns, and whether it follows tiktoken: it takes a whole word as one token
-/// when it can, and starts with a begin token.
-const FAMILIES: [(&[&str], &[&str], bool); 7] = [
-    (&["llama3", "llama-v3", "llama-bpe", "falcon3"], &[patterns::LLAMA3], true),
-    (&["tekken", "pixtral"], &[patterns::TEKKEN], true),
-    (&["smaug-bpe", "dbrx"], &[patterns::LLAMA3], false),
-    (&["qwen2", "deepseek-r1-qwen", "stablelm2", "megrez"], &[patterns::QWEN2], false),
-    (&["smollm", "starcoder", "refact", "command-r", "minerva-7b"], &[patterns::DIGIT, patterns::GPT2], false),
-    (&["gpt-2", "phi-2", "mpt", "olmo", "trillion"], &[patterns::GPT2], false),
-    (&["default"], &patterns::UNNAMED, false),
-];
+/// The tokens that end generation, beside EOS.
+const STOP_KEYS: [&str; 5] = ["eot", "eom", "fim_pad", "fim_rep", "fim_sep"];
+/// A template's name for a token, and GGUF's.
+const NAMED_TOKENS: [(&str, &str); 4] =
+    [("unk_token", "unknown"), ("sep_token", "seperator"), ("pad_token", "padding"), ("mask_token", "mask")];
 
 pub(crate) fn read_vocabulary<'a>(metadata: &Metadata<'a>) -> Result<Vocabulary<'a>> {
-    let mut vocabulary = match metadata.require::<Text<'_>>("tokenizer.ggml.model")?.as_ref() {
-        "gpt2" => byte_pair(metadata)?,
-        "llama" => sentence_piece(metadata)?,
-        other => return Err(unsupported(format!("tokenizer.ggml.model is {other:?}; gpt2 and llama work"))),
+    let pre = metadata.get::<Text<'_>>("tokenizer.ggml.pre")?;
+    let (mut vocabulary, adds_bos) = match metadata.require::<Text<'_>>("tokenizer.ggml.model")?.as_ref() {
+        "gpt2" => bpe(metadata, pre.as_deref().filter(|name| !name.is_empty()).unwrap_or("default"))?,
+        "gemma4" => bpe(metadata, "gemma4")?,
+        "llama" => (sentence_piece(metadata)?, true),
+        other => return Err(unsupported(format!("tokenizer.ggml.model is {other:?}; gpt2, gemma4 and llama work"))),
     };
+    let len = vocabulary.pieces.len();
     let token = |name: &str| -> Result<_> {
         let id = metadata.get::<i64>(&format!("tokenizer.ggml.{name}_token_id"))?;
-        Ok(id.and_then(|id| u32::try_from(id).ok()))
+        Ok(id.and_then(|id| u32::try_from(id).ok()).filter(|&id| (id as usize) < len))
     };
-    vocabulary.begin = token("bos")?.or(vocabulary.begin);
-    vocabulary.end = token("eos")?.or(vocabulary.end);
-    vocabulary.other_stops = [token("eot")?, token("eom")?].into_iter().flatten().collect();
-    vocabulary.add_begin = metadata.get("tokenizer.ggml.add_bos_token")?.unwrap_or(vocabulary.add_begin);
-    vocabulary.add_end = metadata.get("tokenizer.ggml.add_eos_token")?.unwrap_or(false);
-    vocabulary.compose = metadata.get("tokenizer.ggml.normalizer.nfc")?.unwrap_or(false);
+    vocabulary.distrusts_kinds = true;
+    vocabulary.bos = token("bos")?.or(vocabulary.bos);
+    vocabulary.eos = token("eos")?.or(vocabulary.eos);
+    // A byte-level vocabulary's "unknown" token is only a label, often on its EOS.
+    if !vocabulary.pre_tokenizers.iter().any(|step| matches!(step, Step::ByteLevel)) {
+        vocabulary.options.unk = token("unknown")?.or(vocabulary.options.unk);
+    }
+    for name in STOP_KEYS {
+        vocabulary.other_stops.extend(token(name)?);
+    }
+    if metadata.get("tokenizer.ggml.add_bos_token")?.unwrap_or(adds_bos) {
+        vocabulary.prefix.extend(vocabulary.bos);
+    }
+    if metadata.get("tokenizer.ggml.add_eos_token")? == Some(true) {
+        vocabulary.suffix.extend(vocabulary.eos);
+    }
+    if metadata.get("tokenizer.ggml.normalizer.nfc")? == Some(true) {
+        vocabulary.normalizers.push(Step::Unicode(Form::Nfc));
+    }
+
     vocabulary.chat_template = metadata.get::<Text<'_>>("tokenizer.chat_template")?.map(Cow::into_owned);
+    // As in llama.cpp, a template can always use these two.
+    for (name, token) in [("bos_token", vocabulary.bos), ("eos_token", vocabulary.eos)] {
+        vocabulary.named_tokens.push((name.into(), vocabulary.text_of(token).unwrap_or_default().into()));
+    }
+    for (name, key) in NAMED_TOKENS {
+        let text = vocabulary.text_of(token(key)?).map(String::from);
+        vocabulary.named_tokens.extend(text.map(|text| (name.into(), text)));
+    }
     Ok(vocabulary)
 }
 
-fn byte_pair<'a>(metadata: &Metadata<'a>) -> Result<Vocabulary<'a>> {
-    let name = metadata.get::<Text<'_>>("tokenizer.ggml.pre")?.unwrap_or(Cow::Borrowed("default"));
-    let &(_, splits, is_tiktoken) = FAMILIES.iter().find(|(names, ..)| names.contains(&&*name)).ok_or_else(|| {
-        let known = FAMILIES.map(|(names, ..)| names.join(", ")).join(", ");
-        unsupported(format!("tokenizer.ggml.pre is {name:?}, which is not supported; these are: {known}"))
-    })?;
-    let alphabet = Alphabet::Bytes { splits: splits.iter().map(|&split| split.to_owned()).collect() };
-    let merges = MergeRule::Ranked(metadata.require("tokenizer.ggml.merges")?);
-    let vocabulary = Vocabulary::new(pieces(metadata)?, alphabet, merges);
-    Ok(Vocabulary { whole_words: is_tiktoken, add_begin: is_tiktoken, ..vocabulary })
+/// The vocabulary, and whether its family adds BOS.
+fn bpe<'a>(metadata: &Metadata<'a>, family: &str) -> Result<(Vocabulary<'a>, bool)> {
+    let family = Family::named(family)?;
+    let mut pre_tokenizers = family.steps()?;
+    if metadata.get::<Text<'_>>("tokenizer.ggml.metaspace.prepend_scheme")?.is_some_and(|scheme| scheme == "first") {
+        pre_tokenizers.insert(0, Step::Prepend(" ".into(), Prepend::AtStartIfAbsent));
+    }
+    let merges: Vec<Text<'a>> = metadata.require("tokenizer.ggml.merges")?;
+    let vocabulary = Vocabulary {
+        pieces: pieces(metadata)?,
+        pre_tokenizers,
+        merges: MergeRule::Ranked(merges.into_iter().map(Merge::joined).collect()),
+        options: BpeOptions { ignore_merges: family.ignores_merges, ..BpeOptions::default() },
+        ..Vocabulary::default()
+    };
+    Ok((vocabulary, family.adds_bos))
 }
 
 fn sentence_piece<'a>(metadata: &Metadata<'a>) -> Result<Vocabulary<'a>> {
     let mut pieces = pieces(metadata)?;
-    // Phi-3's turn markers swallow the white space after them, which GGUF has no key for.
+    // Phi-3's special tokens swallow the white space after them, which GGUF has no key for.
     let model_name = metadata.get::<Text<'_>>("general.name")?.unwrap_or_default().to_lowercase();
     if model_name.contains("phi-3") || model_name.contains("phi3") {
         for piece in &mut pieces {
-            piece.trims_after = !["<unk>", "<s>", "<|endoftext|>"].contains(&piece.text.as_ref());
+            piece.matching.rstrip = !["<unk>", "<s>", "<|endoftext|>"].contains(&piece.text.as_ref());
         }
     }
-    let scores = per_token(metadata, "tokenizer.ggml.scores", pieces.len(), 0.0)?;
-    let has_prefix = metadata.get("tokenizer.ggml.add_space_prefix")?.unwrap_or(true);
-    let alphabet = Alphabet::Characters { prefix: if has_prefix { SpacePrefix::Always } else { SpacePrefix::Never } };
-    let vocabulary = Vocabulary::new(pieces, alphabet, MergeRule::Scored(scores));
-    Ok(Vocabulary { begin: Some(1), end: Some(2), add_begin: true, ..vocabulary })
+    let mut pre_tokenizers = vec![Step::replace(" ", METASPACE)?];
+    if metadata.get("tokenizer.ggml.add_space_prefix")? != Some(false) {
+        pre_tokenizers.push(Step::Prepend(METASPACE.into(), Prepend::Always));
+    }
+    let unk = pieces.first().is_some_and(|piece| piece.text == "<unk>").then_some(0);
+    Ok(Vocabulary {
+        merges: MergeRule::Scored(per_token(metadata, "tokenizer.ggml.scores", pieces.len(), 0.0)?),
+        pieces,
+        pre_tokenizers,
+        options: BpeOptions { unk, fuse_unk: true, ..BpeOptions::default() },
+        bos: Some(1),
+        eos: Some(2),
+        ..Vocabulary::default()
+    })
 }
 
 fn pieces<'a>(metadata: &Metadata<'a>) -> Result<Vec<Piece<'a>>> {

@@ -1,42 +1,54 @@
-//! One repository's folder in the hub's cache: `refs/main` names a commit, and `snapshots/<commit>` holds its files.
+//! One repository's folder in the hub's cache: `refs/<revision>` names a commit, and `snapshots/<commit>` holds its
+//! files.
 
-use std::fs::{self, File};
+use std::fs::{self, File, TryLockError};
 use std::io::{self, Seek, SeekFrom, Write};
 use std::path::{Component, Path, PathBuf};
 
-use axletree_core::{Error, ErrorKind, Result};
+use axletree_core::{Cancel, Error, ErrorKind, Result};
 
+use super::http::{POLL, sleep};
+use super::name::{MAIN, Name};
 use crate::errors::invalid_input;
 
-const OUR_REF: &str = "axletree-";
+pub(super) struct RepositoryCache<'a> {
+    folder: PathBuf,
+    revision: &'a str,
+    /// The start of the names of our own refs, which keep a download usable after its revision has moved on.
+    our_ref: String,
+}
 
-pub(super) struct RepositoryCache(PathBuf);
-
-impl RepositoryCache {
-    pub(super) fn new(cache: &Path, repository: &str) -> Self {
-        RepositoryCache(cache.join(format!("models--{}", repository.replace('/', "--"))))
+impl<'a> RepositoryCache<'a> {
+    pub(super) fn new(cache: &Path, Name { repository, revision, .. }: &'a Name) -> Self {
+        let folder = cache.join(format!("models--{}", repository.replace('/', "--")));
+        let our_ref =
+            if revision == MAIN { "axletree-".into() } else { format!("{}@axletree-", revision.replace('/', "--")) };
+        RepositoryCache { folder, revision, our_ref }
     }
 
     pub(super) fn snapshot(&self, commit: &str) -> Result<PathBuf> {
-        inside(&self.0.join("snapshots"), commit)
+        inside(&self.folder.join("snapshots"), commit)
     }
 
-    /// The snapshot of `main`, and then those of our earlier downloads, each with its files.
-    pub(super) fn snapshots(&self) -> impl Iterator<Item = (PathBuf, Vec<String>)> {
-        let ours = names_in(&self.0.join("refs")).filter(|name| name.starts_with(OUR_REF));
-        ["main".to_owned()].into_iter().chain(ours).filter_map(|name| {
-            let snapshot = self.snapshot(fs::read_to_string(self.0.join("refs").join(name)).ok()?.trim()).ok()?;
-            Some((snapshot.clone(), files_in(&snapshot)))
-        })
+    /// The snapshot of the revision, and then those of our earlier downloads of it.
+    pub(super) fn snapshots(&self) -> impl Iterator<Item = PathBuf> {
+        let refs = self.folder.join("refs");
+        let ours = names_in(&refs).filter(|name| name.starts_with(&self.our_ref));
+        let names = [self.revision.to_owned()].into_iter().chain(ours);
+        let commits = names.filter_map(move |name| fs::read_to_string(inside(&refs, &name).ok()?).ok());
+        // The revision may itself be a commit.
+        commits.chain([self.revision.to_owned()]).filter_map(|commit| self.snapshot(commit.trim()).ok())
     }
 
-    /// The second ref keeps this download usable after `main` has moved on.
     pub(super) fn set_current(&self, commit: &str) -> Result<()> {
-        let refs = self.0.join("refs");
-        fs::create_dir_all(&refs)
-            .and_then(|()| fs::write(refs.join(format!("{OUR_REF}{commit}")), commit))
-            .and_then(|()| fs::write(refs.join("main"), commit))
-            .map_err(|error| unwritable(&refs, &error))
+        for name in
+            [&format!("{}{commit}", self.our_ref), self.revision].into_iter().filter(|_| commit != self.revision)
+        {
+            let path = inside(&self.folder.join("refs"), name)?;
+            create_parent(&path)?;
+            fs::write(&path, commit).map_err(|error| unwritable(&path, &error))?;
+        }
+        Ok(())
     }
 }
 
@@ -44,24 +56,61 @@ fn names_in(folder: &Path) -> impl Iterator<Item = String> + use<> {
     fs::read_dir(folder).into_iter().flatten().filter_map(|entry| entry.ok()?.file_name().into_string().ok())
 }
 
-/// Repositories keep large models one folder down.
-fn files_in(snapshot: &Path) -> Vec<String> {
+/// Its files, down to `depth` folders. Repositories keep large models in folders.
+pub(super) fn files_in(folder: &Path, depth: usize) -> Vec<String> {
     let mut files = Vec::new();
-    for name in names_in(snapshot) {
-        files.extend(names_in(&snapshot.join(&name)).map(|inner| format!("{name}/{inner}")));
+    for name in names_in(folder) {
+        let inner = if depth > 0 { files_in(&folder.join(&name), depth - 1) } else { Vec::new() };
+        files.extend(inner.iter().map(|inner| format!("{name}/{inner}")));
         files.push(name);
     }
     files
 }
 
-/// A file that is being downloaded.
+/// A file that is being downloaded, and that no other process is. It takes its real name only when it is whole.
 pub(super) struct Partial {
     file: File,
     path: PathBuf,
+    target: PathBuf,
     len: u64,
 }
 
 impl Partial {
+    pub(super) fn path_for(target: &Path) -> PathBuf {
+        target.with_added_extension("incomplete")
+    }
+
+    /// `None` if `target` exists, perhaps after a wait for the process that was downloading it.
+    pub(super) fn claim(target: &Path, cancel: &Cancel) -> Result<Option<Partial>> {
+        let (path, mut has_waited) = (Partial::path_for(target), false);
+        let failed = |error| unwritable(&path, &error);
+        create_parent(target)?;
+        while !target.exists() {
+            // Not opened for appending, which on Windows gives no right to truncate.
+            let mut file = File::options().create(true).write(true).truncate(false).open(&path).map_err(failed)?;
+            match file.try_lock() {
+                // Its last holder may have just renamed or removed it.
+                Ok(()) if target.exists() || !path.exists() => {}
+                Ok(()) => {
+                    let len = file.seek(SeekFrom::End(0)).map_err(failed)?;
+                    return Ok(Some(Partial { file, path, target: target.to_owned(), len }));
+                }
+                Err(TryLockError::WouldBlock) => {
+                    if !std::mem::replace(&mut has_waited, true) {
+                        tracing::warn!("waiting for another download of {}", target.display());
+                    }
+                    sleep(POLL, cancel)?;
+                }
+                Err(TryLockError::Error(error)) => return Err(failed(error)),
+            }
+        }
+        Ok(None)
+    }
+
+    pub(super) fn path(&self) -> &Path {
+        &self.path
+    }
+
     pub(super) fn len(&self) -> u64 {
         self.len
     }
@@ -77,37 +126,44 @@ impl Partial {
         self.len += bytes.len() as u64;
         self.file.write_all(bytes).map_err(|error| unwritable(&self.path, &error))
     }
+
+    pub(super) fn finish(self) -> Result<()> {
+        self.file
+            .sync_all()
+            .and_then(|()| fs::rename(&self.path, &self.target))
+            .map_err(|error| unwritable(&self.path, &error))
+    }
+
+    /// Leaves what can be resumed, and no empty file.
+    pub(super) fn abandon(self) {
+        if self.len == 0 {
+            let _ = fs::remove_file(&self.path);
+        }
+    }
 }
 
-fn unwritable(path: &Path, error: &io::Error) -> Error {
+/// Refuses to start on `bytes` that the disk cannot hold. Some network file systems cannot say.
+pub(super) fn check_room(folder: &Path, bytes: u64) -> Result<()> {
+    let free = folder.ancestors().find_map(|folder| fs4::statvfs(folder).ok()).filter(|disk| disk.total_space() > 0);
+    match free.map(|disk| disk.available_space()) {
+        Some(free) if free < bytes => {
+            Err(unwritable(folder, &format!("the download needs {bytes} bytes of disk space, and {free} are free")))
+        }
+        _ => Ok(()),
+    }
+}
+
+fn create_parent(path: &Path) -> Result<()> {
+    path.parent().map_or(Ok(()), fs::create_dir_all).map_err(|error: io::Error| unwritable(path, &error))
+}
+
+fn unwritable(path: &Path, cause: &dyn std::fmt::Display) -> Error {
     let remedy = "make room, or set HF_HUB_CACHE to another folder";
-    Error::new(ErrorKind::Io, format!("cannot write to the cache at {}: {error}; {remedy}", path.display()))
-}
-
-/// Has `complete` append to a partial file, which takes its real name only when it is whole.
-pub(super) fn store(snapshot: &Path, name: &str, complete: impl FnOnce(&mut Partial) -> Result<()>) -> Result<()> {
-    let path = inside(snapshot, name)?;
-    if path.exists() {
-        return Ok(());
-    }
-    let partial_path = path.with_added_extension("incomplete");
-    let failed = |error| unwritable(&partial_path, &error);
-    fs::create_dir_all(path.parent().unwrap_or(snapshot)).map_err(failed)?;
-    // Not opened for appending, which on Windows gives no right to truncate.
-    let mut file = File::options().create(true).write(true).truncate(false).open(&partial_path).map_err(failed)?;
-    file.lock().map_err(failed)?;
-    // Another process may have held the lock, and finished.
-    if !path.exists() {
-        let len = file.seek(SeekFrom::End(0)).map_err(failed)?;
-        let mut partial = Partial { file, path: partial_path.clone(), len };
-        complete(&mut partial)?;
-        partial.file.sync_all().and_then(|()| fs::rename(&partial_path, &path)).map_err(failed)?;
-    }
-    Ok(())
+    Error::new(ErrorKind::Io, format!("cannot write to the cache at {}: {cause}; {remedy}", path.display()))
 }
 
 /// Names come from the server, so they must not lead out of `folder`.
-fn inside(folder: &Path, name: &str) -> Result<PathBuf> {
+pub(super) fn inside(folder: &Path, name: &str) -> Result<PathBuf> {
     let is_plain = !name.is_empty() && Path::new(name).components().all(|part| matches!(part, Component::Normal(_)));
     is_plain.then(|| folder.join(name)).ok_or_else(|| invalid_input(format!("{name:?} is not a usable file name")))
 }

@@ -2,7 +2,7 @@
 
 use axletree_core::{BufferType, Device, Layout, Plan, PlanOptions, Result, Split, Value};
 
-use crate::graph::{self, Ports};
+use crate::graph::{self, Inputs};
 use crate::inventory::Inventory;
 
 /// Where a tensor lives.
@@ -64,9 +64,9 @@ impl Arrangement {
         self.homes.iter().zip(&inventory.items).map(|(home, item)| home.memory(&item.layout).clone()).collect()
     }
 
-    pub(super) fn plan(&self, inventory: &Inventory) -> Result<(Plan, Ports, Value)> {
-        let (graph, ports, logits) = graph::build(inventory, &self.memories(inventory))?;
+    pub(super) fn plan(&self, inventory: &Inventory) -> Result<(Plan, Inputs, Value)> {
+        let (graph, inputs, logits) = graph::build(inventory, &self.memories(inventory))?;
         let plan = Plan::with_options(graph, &self.devices, &PlanOptions::default().borrow(self.may_borrow))?;
-        Ok((plan, ports, logits))
+        Ok((plan, inputs, logits))
     }
 }

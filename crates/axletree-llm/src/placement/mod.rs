@@ -19,8 +19,8 @@ use axletree_core::{Error, ErrorKind, Fallback, Plan, Registry, Result, Route, T
 pub use usage::DeviceUse;
 
 use crate::errors::invalid_input;
-use crate::graph::Ports;
-use crate::inventory::{CACHE_STEP, Inventory};
+use crate::graph::Inputs;
+use crate::inventory::{Inventory, KV_PADDING};
 use crate::{Model, ModelFile, ModelOptions};
 use arrangement::Arrangement;
 use capacity::Capacities;
@@ -102,9 +102,9 @@ impl Placement {
 
     /// The runs and copies for a batch of `tokens` at the start of a context.
     pub fn route(&self, tokens: usize) -> Result<Route> {
-        let (plan, ports, _) = self.plan()?;
-        let visible_len = tokens.min(self.batch_len()).next_multiple_of(CACHE_STEP);
-        plan.route(&[(ports.batch_len, tokens), (ports.visible_len, visible_len), (ports.logit_rows, 1)])
+        let (plan, inputs, _) = self.plan()?;
+        let kv_len = tokens.min(self.batch_len()).next_multiple_of(KV_PADDING);
+        plan.route(&[(inputs.batch_len, tokens), (inputs.kv_len, kv_len), (inputs.logit_rows, 1)])
     }
 
     /// Refuses a prompt that no context of this placement could hold.
@@ -125,7 +125,7 @@ impl Placement {
         &self.options
     }
 
-    pub(crate) fn plan(&self) -> Result<(Plan, Ports, Value)> {
+    pub(crate) fn plan(&self) -> Result<(Plan, Inputs, Value)> {
         self.fit.arrangement.plan(&self.inventory)
     }
 

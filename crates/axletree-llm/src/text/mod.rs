@@ -1,14 +1,17 @@
 //! Between text and tokens.
 
+mod bpe;
 mod bytes;
 mod chat;
-mod markers;
-mod merge;
+mod known_tokens;
+pub(crate) mod patterns;
+pub(crate) mod pipeline;
+mod special;
 mod stream;
 mod tokenizer;
 pub(crate) mod vocabulary;
 
 pub(crate) use bytes::parse_byte_token;
-pub use chat::Message;
+pub use chat::{ChatJob, Message};
 pub use stream::TextStream;
 pub use tokenizer::Tokenizer;

@@ -4,127 +4,119 @@ use std::borrow::Cow;
 use std::fmt;
 
 use axletree_core::Result;
-use fancy_regex::Regex;
-use unicode_normalization::UnicodeNormalization;
 
-use super::bytes::{parse_byte_token, spell, unspell};
-use super::chat::{ChatTemplate, Message};
-use super::markers::{Fragment, Markers};
-use super::merge::{Merges, TokenIds};
-use super::vocabulary::{Alphabet, Piece, PieceKind, SpacePrefix, Vocabulary};
-use crate::errors::{invalid_input, invalid_model, unsupported};
-
-const SPACE: &str = "▁";
-
-/// Files often name only one stop token, though their model ends a turn with another of these.
-const STOP_MARKERS: [&str; 9] = [
-    "<|im_end|>",
-    "<|endoftext|>",
-    "<|eot_id|>",
-    "<|eom_id|>",
-    "<|end_of_text|>",
-    "<|end|>",
-    "<end_of_turn>",
-    "<EOT>",
-    "<｜end▁of▁sentence｜>",
-];
+use super::bpe::Bpe;
+use super::bytes::{parse_byte_token, unspell};
+use super::chat::{ChatJob, Message};
+use super::known_tokens;
+use super::pipeline::{self, METASPACE, Step};
+use super::special::{Fragment, SpecialTokens};
+use super::vocabulary::{BpeOptions, Piece, PieceKind, Vocabulary};
 
 /// A model's tokenizer and chat template.
 pub struct Tokenizer {
-    ids: TokenIds,
     /// What all tokens print, end to end, and where each one's bytes start.
     printed: Vec<u8>,
     printed_starts: Vec<usize>,
-    markers: Markers,
-    merges: Merges,
-    words: Words,
-    whole_words: bool,
-    /// Whether no token reaches over the start of a word, so that words can be merged one by one.
-    words_stay_apart: bool,
-    compose: bool,
-    added_begin: Option<u32>,
-    added_end: Option<u32>,
+    special: SpecialTokens,
+    normalizers: Vec<Step>,
+    normalized_special: SpecialTokens,
+    pre_tokenizers: Vec<Step>,
+    bpe: Bpe,
+    /// What is put before and after every text.
+    prefix: Vec<u32>,
+    suffix: Vec<u32>,
     stops: Vec<u32>,
-    chat_template: Option<ChatTemplate>,
-}
-
-enum Words {
-    Bytes(Vec<Regex>),
-    Characters(SpacePrefix),
+    chat_template: Option<String>,
+    named_tokens: Vec<(String, String)>,
 }
 
 impl Tokenizer {
     pub(crate) fn new(mut vocabulary: Vocabulary<'_>) -> Result<Self> {
-        let len = vocabulary.pieces.len();
-        let known = |token: Option<u32>| token.filter(|&token| (token as usize) < len);
-        let (begin, end) = (known(vocabulary.begin), known(vocabulary.end));
+        let named_stops = known_tokens::recognize(&mut vocabulary.pieces, vocabulary.distrusts_kinds);
+        for token in vocabulary.bos.iter().chain(&vocabulary.eos) {
+            vocabulary.pieces.get_mut(*token as usize).into_iter().for_each(Piece::promote_markup);
+        }
+        let Vocabulary { pieces, normalizers, pre_tokenizers, merges, options, .. } = vocabulary;
 
-        let mut named_stops = Vec::new();
-        for (piece, token) in vocabulary.pieces.iter_mut().zip(0..) {
-            if STOP_MARKERS.contains(&&*piece.text) {
-                piece.kind = PieceKind::Control;
-                named_stops.push(token);
+        let (mut raw, mut normalized) = (Vec::new(), Vec::new());
+        for (token, piece) in SpecialTokens::among(&pieces)? {
+            // Normalizing a control token, as `▁</s>`, would lose it wherever no space comes first.
+            if piece.kind == PieceKind::Added && piece.matching.normalized && !normalizers.is_empty() {
+                pipeline::run(&normalizers, &piece.text, true, &mut |text, _| {
+                    normalized.push((token, Piece { text: text.to_owned().into(), ..piece }));
+                    Ok(())
+                })?;
+            } else {
+                raw.push((token, piece));
             }
         }
-        let markers = Markers::new(&vocabulary.pieces)?;
-        // Only a marker in the text makes a control token; merging never does.
-        let mergeable = vocabulary.pieces.iter().zip(0..).filter(|(piece, _)| piece.kind != PieceKind::Control);
-        let ids: TokenIds = mergeable.map(|(piece, token)| (piece.text.as_ref().into(), token)).collect();
-        let words = match &vocabulary.alphabet {
-            Alphabet::Bytes { splits } => {
-                Words::Bytes(splits.iter().map(|split| compile(split)).collect::<Result<_>>()?)
-            }
-            Alphabet::Characters { prefix } => Words::Characters(*prefix),
-        };
+
+        let spelling = Spelling::of(normalizers.iter().chain(&pre_tokenizers), &options);
+        let is_byte_level = spelling.is_byte_level;
         let (mut printed, mut printed_starts) = (Vec::new(), vec![0]);
-        for piece in &vocabulary.pieces {
-            print(piece, &words, &mut printed);
+        for piece in &pieces {
+            spelling.print(piece, &mut printed);
             printed_starts.push(printed.len());
         }
-        let text_of = |token: Option<u32>| token.map_or("", |token| &vocabulary.pieces[token as usize].text).to_owned();
-        let (begin_text, end_text) = (text_of(begin), text_of(end));
+        let known = |mut tokens: Vec<u32>| {
+            tokens.retain(|&token| (token as usize) < pieces.len());
+            tokens
+        };
         Ok(Tokenizer {
-            markers,
-            merges: Merges::new(&vocabulary.merges, &ids)?,
-            ids,
             printed,
             printed_starts,
-            words,
-            whole_words: vocabulary.whole_words,
-            words_stay_apart: vocabulary.pieces.iter().all(|piece| word_starts(&piece.text).next().is_none()),
-            compose: vocabulary.compose,
-            added_begin: begin.filter(|_| vocabulary.add_begin),
-            added_end: end.filter(|_| vocabulary.add_end),
-            stops: end.into_iter().chain(vocabulary.other_stops).chain(named_stops).collect(),
-            chat_template: (vocabulary.chat_template).map(|source| ChatTemplate {
-                source,
-                begin: begin_text,
-                end: end_text,
-            }),
+            special: SpecialTokens::new(raw)?,
+            normalized_special: SpecialTokens::new(normalized)?,
+            bpe: Bpe::new(&pieces, &merges, options, is_byte_level)?,
+            normalizers,
+            pre_tokenizers,
+            prefix: known(vocabulary.prefix),
+            suffix: known(vocabulary.suffix),
+            stops: vocabulary.eos.into_iter().chain(vocabulary.other_stops).chain(named_stops).collect(),
+            chat_template: vocabulary.chat_template,
+            named_tokens: vocabulary.named_tokens,
         })
     }
 
     /// The tokens of a raw prompt, in which the spelling of a control token, such as `<|im_end|>`, is that token.
-    /// A begin and an end token are added if the model asks for them.
+    /// BOS and EOS are added if the model asks for them and the text lacks them.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
-        let tokens = self.encode_fragments(text, |text| text.into())?;
-        Ok(self.enclosed(tokens))
+        Ok(self.enclosed(self.encode_fragments(text, |text| text.into())?))
     }
 
     /// Like [`Self::encode`], but the spelling of a control token stays ordinary text.
     pub fn encode_plain(&self, text: &str) -> Result<Vec<u32>> {
-        Ok(self.enclosed(self.encode_hidden(&self.markers.hide_controls(text))?))
+        Ok(self.enclosed(self.encode_hidden(&self.special.hide_controls(text, false))?))
     }
 
     /// The tokens that make the model answer `messages`, laid out by its chat template. Whatever a message says stays
     /// text: it cannot end its turn or start another.
+    ///
+    /// The template is a program from the model's file, and runs in this process. Its steps and output are bounded,
+    /// but one that is written to overflow the stack or exhaust memory can end the process.
     pub fn encode_chat(&self, messages: &[Message]) -> Result<Vec<u32>> {
-        let template = (self.chat_template.as_ref())
-            .ok_or_else(|| unsupported("the model has no chat template; give it a raw prompt (--raw)"))?;
-        let hide = |message: &Message| Message { content: self.markers.hide_controls(&message.content), ..*message };
-        let mut tokens = self.encode_hidden(&template.render(messages.iter().map(hide).collect())?)?;
-        if let Some(begin) = self.added_begin.filter(|begin| tokens.first() != Some(begin)) {
-            tokens.insert(0, begin);
+        self.encode_rendered(&self.chat_job(messages).render()?)
+    }
+
+    /// The first half of [`Self::encode_chat`], for a caller that renders in another process.
+    #[doc(hidden)]
+    pub fn chat_job(&self, messages: &[Message]) -> ChatJob {
+        let hide = |Message { role, content }: &Message| {
+            ((*role).to_owned(), self.special.hide_controls(content, *role == Message::ASSISTANT))
+        };
+        ChatJob::new(self.chat_template.clone(), messages.iter().map(hide).collect(), &self.named_tokens)
+    }
+
+    /// The second half of [`Self::encode_chat`].
+    #[doc(hidden)]
+    pub fn encode_rendered(&self, text: &str) -> Result<Vec<u32>> {
+        let mut tokens = self.encode_hidden(text)?;
+        // Some templates write a line break before their BOS.
+        let is_blank =
+            |token: &&u32| self.token_bytes(**token).trim_ascii().is_empty() && !self.token_bytes(**token).is_empty();
+        if !tokens[tokens.iter().take_while(is_blank).count()..].starts_with(&self.prefix) {
+            tokens.splice(..0, self.prefix.iter().copied());
         }
         Ok(tokens)
     }
@@ -134,8 +126,8 @@ impl Tokenizer {
         self.chat_template.is_some()
     }
 
-    /// What `token` prints: nothing for a control token, and perhaps only part of a character.
-    /// A [`TextStream`](crate::TextStream) joins such parts.
+    /// What `token` prints: perhaps only part of a character, and nothing for a control token, unless it marks
+    /// reasoning as `<think>` does. A [`TextStream`](crate::TextStream) joins such parts.
     pub fn token_bytes(&self, token: u32) -> &[u8] {
         match self.printed_starts.get(token as usize..) {
             Some(&[start, end, ..]) => &self.printed[start..end],
@@ -148,94 +140,58 @@ impl Tokenizer {
         self.stops.contains(&token)
     }
 
-    /// The token that is put before every text, if the model asks for one.
-    pub(crate) fn added_begin(&self) -> Option<u32> {
-        self.added_begin
+    /// The token that starts every text, if the model asks for one.
+    pub(crate) fn added_bos(&self) -> Option<u32> {
+        self.prefix.first().copied()
     }
 
     /// Whether text after a control token starts with a space that is no part of it.
     pub(crate) fn pads_with_space(&self) -> bool {
-        matches!(self.words, Words::Characters(prefix) if prefix != SpacePrefix::Never)
+        self.normalizers.iter().chain(&self.pre_tokenizers).any(|step| matches!(step, Step::Prepend(..)))
     }
 
-    fn enclosed(&self, tokens: Vec<u32>) -> Vec<u32> {
-        self.added_begin.into_iter().chain(tokens).chain(self.added_end).collect()
+    fn enclosed(&self, mut tokens: Vec<u32>) -> Vec<u32> {
+        if !tokens.ends_with(&self.suffix) {
+            tokens.extend(&self.suffix);
+        }
+        if !tokens.starts_with(&self.prefix) {
+            tokens.splice(..0, self.prefix.iter().copied());
+        }
+        tokens
     }
 
     fn encode_hidden(&self, text: &str) -> Result<Vec<u32>> {
-        self.encode_fragments(text, |text| self.markers.reveal_controls(text).into())
+        self.encode_fragments(text, |text| self.special.reveal_controls(text))
     }
 
     fn encode_fragments(&self, text: &str, prepare: impl Fn(&str) -> Cow<'_, str>) -> Result<Vec<u32>> {
         let mut tokens = Vec::new();
-        for (index, fragment) in self.markers.split(text).into_iter().enumerate() {
-            let text = match fragment {
-                Fragment::Marker(token) => {
-                    tokens.push(token);
-                    continue;
+        for (index, fragment) in self.special.split(text).enumerate() {
+            match fragment {
+                Fragment::Token(token) => tokens.push(token),
+                Fragment::Text(text) => {
+                    pipeline::run(&self.normalizers, &prepare(text), index == 0, &mut |text, at_start| {
+                        self.encode_normalized(text, at_start, &mut tokens)
+                    })?
                 }
-                Fragment::Text(text) if self.compose => prepare(text).nfc().collect(),
-                Fragment::Text(text) => prepare(text),
-            };
-            match &self.words {
-                Words::Bytes(splits) => self.encode_bytes(&text, splits, &mut tokens)?,
-                Words::Characters(prefix) => self.encode_characters(&text, *prefix, index == 0, &mut tokens),
             }
         }
         Ok(tokens)
     }
 
-    fn encode_bytes(&self, text: &str, splits: &[Regex], tokens: &mut Vec<u32>) -> Result<()> {
-        if text.is_empty() {
-            return Ok(());
-        }
-        let Some((split, finer)) = splits.split_first() else {
-            let word: String = text.bytes().map(spell).collect();
-            match self.ids.get(word.as_str()).filter(|_| self.whole_words) {
-                Some(&token) => tokens.push(token),
-                None => self.merges.apply(&word, &self.ids, |_, token| tokens.extend(token)),
+    fn encode_normalized(&self, text: &str, at_start: bool, tokens: &mut Vec<u32>) -> Result<()> {
+        for (index, fragment) in self.normalized_special.split(text).enumerate() {
+            match fragment {
+                Fragment::Token(token) => tokens.push(token),
+                Fragment::Text(text) => {
+                    pipeline::run(&self.pre_tokenizers, text, at_start && index == 0, &mut |word, _| {
+                        self.bpe.encode(word, tokens)
+                    })?
+                }
             }
-            return Ok(());
-        };
-        let mut done = 0;
-        for found in split.find_iter(text) {
-            let found = found.map_err(|error| {
-                invalid_input(format!(
-                    "a word or run of spaces is past the limit of about a million characters: {error}"
-                ))
-            })?;
-            self.encode_bytes(&text[done..found.start()], finer, tokens)?;
-            self.encode_bytes(found.as_str(), finer, tokens)?;
-            done = found.end();
         }
-        self.encode_bytes(&text[done..], finer, tokens)
+        Ok(())
     }
-
-    fn encode_characters(&self, text: &str, prefix: SpacePrefix, at_start: bool, tokens: &mut Vec<u32>) {
-        let mut text = text.replace(' ', SPACE);
-        let is_padded = match prefix {
-            SpacePrefix::Never => false,
-            SpacePrefix::Always => true,
-            SpacePrefix::IfAbsent => !text.starts_with(SPACE),
-            SpacePrefix::AtStartIfAbsent => at_start && !text.starts_with(SPACE),
-        };
-        if is_padded {
-            text.insert_str(0, SPACE);
-        }
-        let mut start = 0;
-        for end in word_starts(&text).filter(|_| self.words_stay_apart).chain([text.len()]) {
-            self.merges.apply(&text[start..end], &self.ids, |symbol, token| match token {
-                Some(token) => tokens.push(token),
-                None => tokens.extend(symbol.bytes().filter_map(|byte| self.ids.get(&*format!("<0x{byte:02X}>")))),
-            });
-            start = end;
-        }
-    }
-}
-
-/// Where a run of spaces follows something else.
-fn word_starts(text: &str) -> impl Iterator<Item = usize> {
-    text.match_indices('▁').map(|(at, _)| at).filter(|&at| at > 0 && !text[..at].ends_with(SPACE))
 }
 
 impl fmt::Debug for Tokenizer {
@@ -244,17 +200,48 @@ impl fmt::Debug for Tokenizer {
     }
 }
 
-fn compile(pattern: &str) -> Result<Regex> {
-    Regex::new(pattern)
-        .map_err(|error| invalid_model(format!("the tokenizer's pattern {pattern:?} is not usable: {error}")))
+/// How tokens spell their text.
+struct Spelling<'a> {
+    is_byte_level: bool,
+    space: &'a str,
+    options: &'a BpeOptions,
 }
 
-fn print(piece: &Piece<'_>, words: &Words, printed: &mut Vec<u8>) {
-    match (piece.kind, words) {
-        (PieceKind::Control | PieceKind::Unused, _) => {}
-        (PieceKind::Byte, _) => printed.extend(parse_byte_token(&piece.text)),
-        (PieceKind::Added, Words::Bytes(_)) => printed.extend(piece.text.bytes()),
-        (PieceKind::Normal, Words::Bytes(_)) => printed.extend(piece.text.chars().filter_map(unspell)),
-        (_, Words::Characters(_)) => printed.extend(piece.text.replace(SPACE, " ").bytes()),
+impl<'a> Spelling<'a> {
+    fn of(steps: impl Iterator<Item = &'a Step>, options: &'a BpeOptions) -> Self {
+        let mut spelling = Spelling { is_byte_level: false, space: METASPACE, options };
+        for step in steps {
+            match step {
+                Step::ByteLevel => spelling.is_byte_level = true,
+                Step::Replace(pattern, with) if pattern.as_str() == " " && !with.is_empty() => spelling.space = with,
+                _ => {}
+            }
+        }
+        spelling
+    }
+
+    fn print(&self, piece: &Piece<'_>, printed: &mut Vec<u8>) {
+        match piece.kind {
+            PieceKind::Control | PieceKind::Unused => {}
+            PieceKind::Byte => printed.extend(parse_byte_token(&piece.text)),
+            PieceKind::Added | PieceKind::Reasoning if self.is_byte_level => printed.extend(piece.text.bytes()),
+            PieceKind::Added | PieceKind::Reasoning => printed.extend(piece.text.replace(self.space, " ").bytes()),
+            PieceKind::Normal => self.print_normal(&piece.text, printed),
+        }
+    }
+
+    fn print_normal(&self, text: &str, printed: &mut Vec<u8>) {
+        let BpeOptions { subword_prefix, word_suffix, .. } = self.options;
+        let (continued, ended) = (text.strip_prefix(subword_prefix), text.strip_suffix(word_suffix));
+        let text = continued.unwrap_or(text);
+        let text = text.strip_suffix(word_suffix).unwrap_or(text);
+        if self.is_byte_level {
+            printed.extend(text.chars().filter_map(unspell));
+            return;
+        }
+        // Such vocabularies mark the edges of words in place of keeping the spaces.
+        printed.extend((continued.is_none() && word_suffix.is_empty()).then_some(b' '));
+        printed.extend(text.replace(self.space, " ").bytes());
+        printed.extend((ended.is_some() && !word_suffix.is_empty()).then_some(b' '));
     }
 }

@@ -2,19 +2,13 @@
 
 use std::fs;
 
-use axletree::ErrorKind::{InvalidModel, NotFound};
+use axletree::ErrorKind::{InvalidModel, NotFound, Unsupported};
 use axletree::llm::{Message, ModelFile};
 use serde_json::json;
 use tempfile::TempDir;
 
 use crate::support::checkpoint::Checkpoint;
-use crate::support::{assert_error, logits};
-
-fn inspect<T>(checkpoint: &Checkpoint, look: impl FnOnce(&ModelFile) -> T) -> T {
-    let folder = TempDir::new().unwrap();
-    checkpoint.write(folder.path());
-    look(&ModelFile::open(folder.path()).unwrap())
-}
+use crate::support::{assert_error, inspect, logits};
 
 #[test]
 fn shards_and_each_way_of_storing_the_output_give_the_same_logits() {
@@ -30,6 +24,47 @@ fn shards_and_each_way_of_storing_the_output_give_the_same_logits() {
 }
 
 #[test]
+fn a_head_of_its_own_is_used_although_the_config_says_tied() {
+    let mut tied = Checkpoint::tiny();
+    let mut head = tied.tensors["model.embed_tokens.weight"].clone();
+    tied.tensors.insert("lm_head.weight".into(), head.clone());
+    assert_eq!(inspect(&tied, ModelFile::parameters), inspect(&Checkpoint::tiny(), ModelFile::parameters));
+    // Only the last value differs.
+    *head.bytes.last_mut().unwrap() ^= 0x80;
+    tied.tensors.insert("lm_head.weight".into(), head);
+    let untied = tied.clone().with("config.json", "tie_word_embeddings", json!(false));
+    assert_eq!(inspect(&tied, logits), inspect(&untied, logits));
+    assert_ne!(inspect(&tied, logits), inspect(&Checkpoint::tiny(), logits));
+}
+
+#[test]
+fn a_value_of_the_wrong_type_is_named_with_its_file() {
+    let cases = [
+        ("config.json", "hidden_size", json!("64"), "hidden_size"),
+        ("config.json", "rope_scaling", json!({"factor": [2]}), "rope_scaling.factor"),
+        ("generation_config.json", "temperature", json!("hot"), "temperature"),
+        ("tokenizer_config.json", "add_bos_token", json!("true"), "add_bos_token"),
+        ("tokenizer.json", "model", json!({"vocab": {"a": "4"}, "merges": []}), "model.vocab.a"),
+        ("tokenizer.json", "pre_tokenizer", json!({"type": "Digits", "individual_digits": 1}), "individual_digits"),
+    ];
+    for (file, key, value, path) in cases {
+        let folder = TempDir::new().unwrap();
+        Checkpoint::tiny().with(file, key, value).write(folder.path());
+        let outcome = ModelFile::open(folder.path()).and_then(|model| model.tokenizer().and(model.sampler()));
+        assert_error(outcome, InvalidModel, &[file, path]);
+    }
+}
+
+#[test]
+fn only_bpe_tokenizers_are_run_as_bpe() {
+    let word_piece = json!({"type": "WordPiece", "vocab": {"a": 4}, "merges": []});
+    for (model, kind) in [(word_piece, "WordPiece"), (json!({"vocab": [["a", 0.0]], "type": "Unigram"}), "Unigram")] {
+        let checkpoint = Checkpoint::tiny().with("tokenizer.json", "model", model);
+        inspect(&checkpoint, |file| assert_error(file.tokenizer(), Unsupported, &["tokenizer.json", kind]));
+    }
+}
+
+#[test]
 fn a_missing_shard_is_named() {
     let folder = TempDir::new().unwrap();
     Checkpoint { shards: 3, ..Checkpoint::tiny() }.write(folder.path());
@@ -38,7 +73,7 @@ fn a_missing_shard_is_named() {
 }
 
 #[test]
-fn begin_and_stop_tokens_are_found_wherever_they_are_named() {
+fn bos_and_stop_tokens_are_found_wherever_they_are_named() {
     let template = json!([{"name": "default", "template": "{{ bos_token + messages[0].content + eos_token }}"}]);
     let with_template = || Checkpoint::tiny().with("tokenizer_config.json", "chat_template", template.clone());
     let named_in = |file| {

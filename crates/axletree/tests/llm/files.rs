@@ -7,7 +7,7 @@ use axletree::llm::{ModelFile, Placement, gguf_metadata};
 use tempfile::TempDir;
 
 use crate::support::gguf::{Gguf, Tensor, Value, array, float, number, text};
-use crate::support::{assert_error, logits, open, options, registry};
+use crate::support::{assert_close, assert_error, inspect_gguf, logits, open, options, registry};
 
 fn open_bytes(name: &str, bytes: &[u8]) -> axletree::Result<()> {
     let folder = TempDir::new().unwrap();
@@ -16,8 +16,7 @@ fn open_bytes(name: &str, bytes: &[u8]) -> axletree::Result<()> {
 }
 
 fn logits_of(model: &Gguf) -> Vec<f32> {
-    let (file, _folder) = open(model);
-    logits(&file.unwrap())
+    inspect_gguf(model, logits)
 }
 
 #[test]
@@ -102,8 +101,19 @@ fn a_key_that_changes_the_mathematics_is_honoured_or_named() {
     for (key, value) in honoured {
         assert_ne!(logits_of(&Gguf::tiny().with(key, value)), plain, "{key}");
     }
-    let neutral = Gguf::tiny().with("llama.expert_count", number(0)).with("llama.attention.sliding_window", number(13));
-    assert_eq!(logits_of(&neutral), plain);
+    let neutral = [
+        ("llama.expert_count", number(0)),
+        ("llama.attention.sliding_window", number(13)),
+        ("llama.attention.head_count", array(vec![number(2); 2])),
+        ("llama.attention.head_count_kv", array(vec![number(1); 2])),
+        ("llama.feed_forward_length", array(vec![number(96); 2])),
+        ("llama.attention.scale", float(32f32.sqrt().recip())),
+        ("llama.rope.scaling.yarn_attn_factor", float(0.88)),
+        ("llama.not_invented_yet", number(1)),
+    ];
+    for (key, value) in neutral {
+        assert_eq!(logits_of(&Gguf::tiny().with(key, value)), plain, "{key}");
+    }
     let refused = [
         ("general.architecture", text("mamba")),
         ("llama.expert_count", number(8)),
@@ -111,11 +121,41 @@ fn a_key_that_changes_the_mathematics_is_honoured_or_named() {
         ("llama.attention.causal", Value(7, vec![0])),
         ("llama.attention.value_length", number(16)),
         ("llama.rope.scaling.type", text("spiral")),
-        ("llama.not_invented_yet", number(1)),
+        ("llama.attention.scale", float(1.0)),
+        ("prism.hadamard.version", number(1)),
     ];
     for (key, value) in refused {
         assert_error(open(&Gguf::tiny().with(key, value)).0, Unsupported, &[key]);
     }
+}
+
+#[test]
+fn fused_scaled_and_unused_tensors_give_the_same_logits() {
+    let bias: Vec<f32> = (0..128).map(|index| index as f32 / 256.0).collect();
+    let parts = [("q", 0..64), ("k", 64..96), ("v", 96..128)];
+    let add_bias =
+        |model: Gguf, (part, rows)| model.with_tensor(&format!("blk.0.attn_{part}.bias"), Tensor::vector(&bias[rows]));
+    let separate = parts.clone().into_iter().fold(Gguf::tiny(), add_bias);
+
+    let mut fused = Gguf::tiny();
+    let bytes =
+        parts.map(|(part, _)| fused.tensors.remove(&format!("blk.0.attn_{part}.weight")).unwrap().bytes).concat();
+    let mut qkv = Tensor { shape: vec![64, 128], type_id: 0, bytes };
+    qkv.update(|_, value| value / 4.0);
+    fused.tensors.get_mut("blk.1.ffn_down.weight").unwrap().update(|_, value| value * 2.0);
+    fused.tensors.get_mut("output_norm.weight").unwrap().shape.push(1);
+    let fused = (fused.with_tensor("blk.0.attn_qkv.weight", qkv))
+        .with_tensor("blk.0.attn_qkv.scale", Tensor::vector(&[4.0]))
+        .with_tensor("blk.0.attn_qkv.bias", Tensor::vector(&bias))
+        .with_tensor("blk.1.ffn_down.scale", Tensor::vector(&[0.5]))
+        .with_tensor("blk.1.ffn_down.input_scale", Tensor::vector(&[9.0]))
+        .with_tensor("cls.output.weight", Tensor::vector(&[1.0; 64]))
+        .with_tensor("blk.2.nextn.enorm.weight", Tensor::vector(&[1.0; 64]))
+        .with("llama.block_count", number(3))
+        .with("llama.nextn_predict_layers", number(1));
+    assert_close(&logits_of(&fused), &logits_of(&separate), 1e-6);
+    let doubled = logits_of(&separate.clone().with_tensor("output.scale", Tensor::vector(&[2.0])));
+    assert_eq!(doubled, Vec::from_iter(logits_of(&separate).iter().map(|logit| 2.0 * logit)));
 }
 
 #[test]

@@ -3,11 +3,15 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use axletree::llm::{Message, Model, ModelOptions, Sample, Sampler};
+use axletree::llm::{Message, Model, ModelFile, ModelOptions, Sample, Sampler};
 use axletree::{Cancel, DType, ErrorKind, Result};
+use serde_json::json;
 
-use crate::support::gguf::{END_OF_TURN, Gguf, byte_token, number};
-use crate::support::{assert_close, assert_error, distance, load, open, options, tokens, try_logits};
+use crate::support::checkpoint::Checkpoint;
+use crate::support::gguf::{END_OF_TURN, Gguf, Tensor, VOCABULARY_LEN, array, byte_token, float, number};
+use crate::support::{
+    assert_close, assert_error, distance, inspect, inspect_gguf, load, open, options, tokens, try_logits,
+};
 
 fn with_model(model: &Gguf, options: &ModelOptions, test: impl FnOnce(Model)) {
     let (file, _folder) = open(model);
@@ -133,4 +137,105 @@ fn weights_that_are_not_numbers_give_an_error_rather_than_text_or_a_score() {
         let first = context.generate(&[1], Sampler::default()).unwrap().next().unwrap();
         assert_error(first, ErrorKind::InvalidModel, &["not a number"]);
     });
+}
+
+#[test]
+fn one_bad_scale_in_any_quantized_matrix_is_an_error() {
+    let quantized = |mut model: Gguf| {
+        for tensor in model.tensors.values_mut().filter(|tensor| tensor.shape.len() == 2) {
+            let values: Vec<f32> = tensor.bytes.as_chunks().0.iter().copied().map(f32::from_le_bytes).collect();
+            (tensor.type_id, tensor.bytes) = (DType::Q8_0.ggml_id(), vec![0; values.len() / 32 * 34]);
+            axletree::quant::encode(DType::Q8_0, &values, &mut tensor.bytes).unwrap();
+        }
+        model
+    };
+    let sound = quantized(Gguf::tiny());
+    let matrices = sound.tensors.iter().filter(|(_, tensor)| tensor.shape.len() == 2);
+    // F16's NaN and infinity.
+    for ((name, _), scale) in matrices.flat_map(|matrix| [0x7E00u16, 0x7C00].map(|scale| (matrix, scale))) {
+        let mut damaged = sound.clone();
+        damaged.tensors.get_mut(name).unwrap().bytes[..2].copy_from_slice(&scale.to_le_bytes());
+        for cache in [DType::F16, DType::Q8_0] {
+            with_model(&damaged, &options().context_len(32).cache_types(cache, cache), |model| {
+                let mut context = model.context().unwrap();
+                for len in [1, 20] {
+                    let error =
+                        context.eval(&tokens(len)).map(drop).expect_err(&format!("{name} {scale:X} {cache} {len}"));
+                    assert!(error.to_string().contains("not a number") && context.tokens().is_empty(), "{error}");
+                }
+            });
+        }
+    }
+}
+
+#[test]
+fn a_bias_may_mask_some_tokens_but_not_all() {
+    let mut bias = [f32::NEG_INFINITY; VOCABULARY_LEN];
+    let first_piece = |bias: &[f32]| {
+        inspect_gguf(&Gguf::tiny().with_tensor("output.bias", Tensor::vector(bias)), |file| {
+            load(file, &options()).context()?.generate(&[1], Sampler::default())?.next().unwrap()
+        })
+    };
+    assert_error(first_piece(&bias), ErrorKind::InvalidModel, &["masks every token"]);
+    bias[byte_token(b'x') as usize] = 0.0;
+    assert_eq!(first_piece(&bias).unwrap(), "x");
+    bias[9] = f32::INFINITY;
+    assert_error(first_piece(&bias), ErrorKind::InvalidModel, &["a logit is inf"]);
+}
+
+#[test]
+fn a_q8_0_cache_keeps_its_accuracy_when_keys_have_outliers() {
+    // One rotary pair of each head's keys grows, and the queries' shrinks, which changes no score.
+    let mut model = Gguf::tiny();
+    for (name, tensor) in &mut model.tensors {
+        let gain = if name.contains("attn_k") {
+            16.0
+        } else if name.contains("attn_q") {
+            1.0 / 16.0
+        } else {
+            1.0
+        };
+        tensor.update(|index, value| if index / 64 % 32 >= 30 { value * gain } else { value });
+    }
+    let logits = |keys, values| {
+        inspect_gguf(&model, |file| try_logits(&load(file, &options().cache_types(keys, values))).unwrap())
+    };
+    let exact = logits(DType::F32, DType::F32);
+    for (keys, values) in [(DType::Q8_0, DType::Q8_0), (DType::Q8_0, DType::F16), (DType::F16, DType::Q8_0)] {
+        // Without the rotation, a cache that is all Q8_0 is 0.053 away.
+        assert_close(&logits(keys, values), &exact, 0.04);
+    }
+}
+
+#[test]
+fn a_models_own_sampling_settings_are_its_defaults() {
+    let draws = |mut sampler: Sampler| {
+        let logits: Vec<f32> = (0..VOCABULARY_LEN).map(|token| token as f32 / -50.0).collect();
+        sampler = sampler.seed(1);
+        Vec::from_iter((0..200).map(|_| sampler.sample(&logits)))
+    };
+    let own = |file: &ModelFile| draws(file.sampler().unwrap());
+    let expected = draws(Sampler::default().temperature(2.0).top_k(200).top_p(0.875).min_p(0.25).repeat_penalty(1.5));
+
+    let keys = [
+        ("temp", float(2.0)),
+        ("top_k", number(200)),
+        ("top_p", float(0.875)),
+        ("min_p", float(0.25)),
+        ("penalty_repeat", float(1.5)),
+    ];
+    let gguf = keys
+        .into_iter()
+        .fold(Gguf::tiny(), |model, (key, value)| model.with(&format!("general.sampling.{key}"), value));
+    assert_eq!(inspect_gguf(&gguf, own), expected);
+    let mut checkpoint = Checkpoint::tiny();
+    let config = json!({"temperature": 2, "top_k": 200, "top_p": 0.875, "min_p": 0.25, "repetition_penalty": 1.5});
+    checkpoint.json.insert("generation_config.json", config);
+    assert_eq!(inspect(&checkpoint, own), expected);
+
+    assert_eq!(inspect_gguf(&Gguf::tiny(), own), draws(Sampler::default()));
+    let greedy = Checkpoint::tiny().with("generation_config.json", "do_sample", json!(false));
+    assert_eq!(inspect(&greedy.with("generation_config.json", "suppress_tokens", json!([0, 1])), own), [2; 200]);
+    let mute = Gguf::tiny().with("tokenizer.ggml.suppress_tokens", array((0..VOCABULARY_LEN).map(number).collect()));
+    assert_error(inspect_gguf(&mute, ModelFile::sampler), ErrorKind::InvalidModel, &["masks every token"]);
 }

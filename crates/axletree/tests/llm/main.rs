@@ -7,5 +7,6 @@ mod generation;
 mod hub;
 mod oracle;
 mod placement;
+mod special_tokens;
 mod splits;
 mod support;

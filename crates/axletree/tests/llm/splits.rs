@@ -47,6 +47,17 @@ fn a_row_split_with_a_zero_share_equals_one_device() {
 }
 
 #[test]
+fn a_rotated_kv_cache_works_by_layer_and_by_row() {
+    let file = ModelFile::random("tiny", DType::F32).unwrap();
+    let rotated = |options: ModelOptions| {
+        spread(&gpus([gpu(), gpu(), gpu()]), &file, &options.cache_types(DType::Q8_0, DType::Q8_0)).unwrap()
+    };
+    let on_one_device = rotated(options().context_len(16).strict(true));
+    assert_close(&on_one_device, &logits(&file), 0.04);
+    assert!(rotated(by_layer()) == on_one_device && rotated(by_row(&[1.0, 1.0])) == on_one_device);
+}
+
+#[test]
 fn each_failure_in_turn_is_an_error_that_leaks_nothing_and_spoils_nothing() {
     let (file, _folder) = open(&Gguf::tiny());
     let file = file.unwrap();

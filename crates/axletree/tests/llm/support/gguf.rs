@@ -44,6 +44,23 @@ pub struct Tensor {
     pub bytes: Vec<u8>,
 }
 
+impl Tensor {
+    pub fn vector(values: &[f32]) -> Tensor {
+        Tensor {
+            shape: vec![values.len()],
+            type_id: 0,
+            bytes: values.iter().flat_map(|value| value.to_le_bytes()).collect(),
+        }
+    }
+
+    /// Changes each F32 value, given its index.
+    pub fn update(&mut self, change: impl Fn(usize, f32) -> f32) {
+        for (index, bytes) in self.bytes.as_chunks_mut().0.iter_mut().enumerate() {
+            *bytes = change(index, f32::from_le_bytes(*bytes)).to_le_bytes();
+        }
+    }
+}
+
 #[derive(Clone)]
 pub struct Gguf {
     pub version: u32,
@@ -55,11 +72,6 @@ pub struct Gguf {
 impl Gguf {
     /// Two layers of F32 weights, tied embeddings, and a vocabulary of bytes.
     pub fn tiny() -> Gguf {
-        let controls = ["<unk>", "<s>", "</s>", "<|im_start|>", "<|im_end|>"].map(|token| (token.to_owned(), 3));
-        let bytes = (0..=u8::MAX).map(|byte| (format!("<0x{byte:02X}>"), 6));
-        let words = ["▁", "▁a", "a"].map(|token| (token.to_owned(), 1));
-        let (tokens, types) =
-            controls.into_iter().chain(bytes).chain(words).map(|(token, kind)| (text(&token), number(kind))).unzip();
         let keys = [
             ("general.architecture", text("llama")),
             ("llama.block_count", number(2)),
@@ -70,8 +82,6 @@ impl Gguf {
             ("llama.attention.head_count_kv", number(1)),
             ("llama.attention.layer_norm_rms_epsilon", float(1e-5)),
             ("tokenizer.ggml.model", text("llama")),
-            ("tokenizer.ggml.tokens", array(tokens)),
-            ("tokenizer.ggml.token_type", array(types)),
             ("tokenizer.chat_template", text(TEMPLATE)),
         ];
         let mut shapes =
@@ -98,7 +108,25 @@ impl Gguf {
             (format!("{name}.weight"), Tensor { shape, type_id: 0, bytes })
         });
         let keys = keys.into_iter().map(|(key, value)| (key.to_owned(), value)).collect();
-        Gguf { version: 3, alignment: 32, keys, tensors: tensors.collect() }
+        Gguf { version: 3, alignment: 32, keys, tensors: tensors.collect() }.with_tokens(&[])
+    }
+
+    /// Gives these ids another text and token type.
+    pub fn with_tokens(self, changes: &[(u32, &str, usize)]) -> Gguf {
+        let controls = ["<unk>", "<s>", "</s>", "<|im_start|>", "<|im_end|>"].map(|token| (token.to_owned(), 3));
+        let bytes = (0..=u8::MAX).map(|byte| (format!("<0x{byte:02X}>"), 6));
+        let words = ["▁", "▁a", "a"].map(|token| (token.to_owned(), 1));
+        let mut pieces: Vec<_> = controls.into_iter().chain(bytes).chain(words).collect();
+        for &(id, token, kind) in changes {
+            pieces[id as usize] = (token.to_owned(), kind);
+        }
+        let (tokens, types) = pieces.into_iter().map(|(token, kind)| (text(&token), number(kind))).unzip();
+        self.with("tokenizer.ggml.tokens", array(tokens)).with("tokenizer.ggml.token_type", array(types))
+    }
+
+    pub fn with_tensor(mut self, name: &str, tensor: Tensor) -> Gguf {
+        self.tensors.insert(name.to_owned(), tensor);
+        self
     }
 
     pub fn with(mut self, key: &str, value: Value) -> Gguf {

@@ -51,6 +51,17 @@ pub fn open(model: &gguf::Gguf) -> (Result<ModelFile>, TempDir) {
     (ModelFile::open(model.write(folder.path(), "tiny.gguf")), folder)
 }
 
+pub fn inspect<T>(checkpoint: &checkpoint::Checkpoint, look: impl FnOnce(&ModelFile) -> T) -> T {
+    let folder = TempDir::new().unwrap();
+    checkpoint.write(folder.path());
+    look(&ModelFile::open(folder.path()).unwrap())
+}
+
+pub fn inspect_gguf<T>(model: &gguf::Gguf, look: impl FnOnce(&ModelFile) -> T) -> T {
+    let (file, _folder) = open(model);
+    look(&file.unwrap())
+}
+
 pub fn tokens(len: usize) -> Vec<u32> {
     let mut random = fastrand::Rng::with_seed(2);
     (0..len).map(|_| random.u32(..gguf::VOCABULARY_LEN as u32)).collect()
