@@ -7,30 +7,26 @@ mod backends;
 #[cfg(feature = "wgpu")]
 mod capture;
 mod commands;
+mod escapes;
 mod failure;
+mod interrupt;
+mod llama_flags;
 mod model_args;
 mod open;
 mod output;
 mod probe;
+mod sampling_args;
+mod template;
 mod trace;
 mod values;
 
 use std::io;
 use std::process::ExitCode;
-use std::time::Duration;
 
-use axletree::Cancel;
-use clap::Parser;
 use tracing_subscriber::filter::LevelFilter;
 
-use crate::args::Cli;
-use crate::failure::INTERRUPTED;
-
-/// How long cancelled work gets to unwind. Only a wait for the keyboard or the network takes longer.
-const GRACE: Duration = Duration::from_millis(500);
-
 fn main() -> ExitCode {
-    let cli = Cli::parse_from(args::expand_short_flags(std::env::args_os()));
+    let cli = args::parse();
     tracing_subscriber::fmt()
         .with_writer(io::stderr)
         .with_max_level(LevelFilter::WARN)
@@ -38,20 +34,8 @@ fn main() -> ExitCode {
         .log_internal_errors(false)
         .with_target(false)
         .init();
-    match commands::dispatch(cli, &cancel_on_interrupt()) {
+    match commands::dispatch(cli, &interrupt::cancel_on_interrupt()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(failure) => failure.report(),
     }
-}
-
-fn cancel_on_interrupt() -> Cancel {
-    let cancel = Cancel::new();
-    let fired = cancel.clone();
-    // Without the handler, Ctrl-C still ends the process.
-    let _ = ctrlc::set_handler(move || {
-        fired.cancel();
-        std::thread::sleep(GRACE);
-        std::process::exit(INTERRUPTED.into());
-    });
-    cancel
 }

@@ -1,33 +1,49 @@
 //! The flags that several commands share.
 
-use axletree::llm::{ModelOptions, SplitMode};
+use std::ffi::OsString;
+
+use axletree::llm::{ModelFile, ModelOptions, SplitMode};
 use axletree::{Cancel, DType};
 use clap::ValueEnum;
 
-use crate::values::{self, List};
+use crate::failure::Result;
+use crate::open::{HubArgs, Need};
+use crate::values::{self, Layers, List};
+
+pub(crate) const DEFAULT_BATCH_LEN: usize = 512;
 
 /// One model, and how to run it.
 #[derive(Debug, clap::Args)]
 pub(crate) struct ModelArgs {
-    /// A GGUF file, a checkpoint folder, or a Hugging Face name such as owner/name or owner/name:Q4_K_M
+    /// A GGUF file, a checkpoint folder, or a Hugging Face name or link, such as owner/name[@revision][:Q4_K_M] (-hf)
     #[arg(short, long)]
-    pub(crate) model: String,
+    pub(crate) model: OsString,
     /// The most tokens in the context; 0 for the model's full length
     #[arg(short, long, value_name = "N")]
     pub(crate) ctx_size: Option<usize>,
-    /// The most tokens computed at once
-    #[arg(short, long, value_name = "N", default_value_t = 512, value_parser = values::positive)]
-    batch_size: usize,
+    /// The most tokens computed at once [default: 512]
+    #[arg(short, long, value_name = "N", value_parser = values::positive)]
+    batch_size: Option<usize>,
+    /// The same; given both, the smaller counts (-ub)
+    #[arg(long, value_name = "N", value_parser = values::positive)]
+    ubatch_size: Option<usize>,
     /// CPU threads [default: the cores that this process may use]
     #[arg(short, long, value_name = "N", value_parser = values::threads, allow_negative_numbers = true)]
     threads: Option<usize>,
     #[command(flatten)]
     placement: PlacementArgs,
+    #[command(flatten)]
+    hub: HubArgs,
 }
 
 impl ModelArgs {
+    pub(crate) fn open(&self, need: Need, cancel: &Cancel) -> Result<ModelFile> {
+        self.hub.open(&self.model, need, cancel)
+    }
+
     pub(crate) fn options(&self, cancel: &Cancel) -> ModelOptions {
-        let options = self.placement.options(cancel).batch_len(self.batch_size).threads(self.threads.unwrap_or(0));
+        let batch_len = self.batch_size.into_iter().chain(self.ubatch_size).min().unwrap_or(DEFAULT_BATCH_LEN);
+        let options = self.placement.options(cancel).batch_len(batch_len).threads(self.threads.unwrap_or(0));
         self.ctx_size.into_iter().fold(options, ModelOptions::context_len)
     }
 }
@@ -48,9 +64,9 @@ pub(crate) struct PlacementArgs {
     /// Use only these devices, such as CPU or CUDA0,CUDA1 (-dev)
     #[arg(long, value_name = "NAMES", value_delimiter = ',')]
     device: Vec<String>,
-    /// Put exactly this many layers on GPUs, or `all` (-ngl)
-    #[arg(long, alias = "gpu-layers", value_name = "N", value_parser = values::limit, allow_negative_numbers = true)]
-    n_gpu_layers: Option<usize>,
+    /// Put exactly this many layers on GPUs, or `all`; `auto` fits what it can (-ngl)
+    #[arg(long, alias = "gpu-layers", value_name = "N", value_parser = values::layers, allow_negative_numbers = true)]
+    n_gpu_layers: Option<Layers>,
     /// How to divide the model among devices (-sm)
     #[arg(long, value_name = "MODE", default_value = "layer", ignore_case = true)]
     split_mode: Split,
@@ -72,10 +88,10 @@ pub(crate) struct PlacementArgs {
     /// Convert F32, F16 and BF16 weights as they load, such as to q8_0 or q4_0
     #[arg(long, value_name = "TYPE", value_parser = values::dtype)]
     pub(crate) quantize: Option<DType>,
-    /// The type of cached keys: f16, q8_0 or f32 (-ctk)
+    /// The type of the KV cache's keys: f16, q8_0 or f32 (-ctk)
     #[arg(long, value_name = "TYPE", default_value = "f16", value_parser = values::dtype)]
     cache_type_k: DType,
-    /// The type of cached values (-ctv)
+    /// The type of its values (-ctv)
     #[arg(long, value_name = "TYPE", default_value = "f16", value_parser = values::dtype)]
     cache_type_v: DType,
 }
@@ -96,7 +112,7 @@ impl PlacementArgs {
             .strict(self.strict)
             .cache_types(self.cache_type_k, self.cache_type_v)
             .cancel(cancel.clone());
-        options = self.n_gpu_layers.into_iter().fold(options, ModelOptions::gpu_layers);
+        options = self.n_gpu_layers.and_then(|layers| layers.0).into_iter().fold(options, ModelOptions::gpu_layers);
         options = self.quantize.into_iter().fold(options, ModelOptions::quantize);
         for (pattern, device) in self.override_tensor.iter().flat_map(|list| &list.0) {
             options = options.override_tensor(pattern, device);

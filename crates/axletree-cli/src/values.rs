@@ -19,6 +19,19 @@ pub(crate) fn limit(text: &str) -> Result<usize, String> {
     }
 }
 
+/// llama.cpp's -2 stops when the context is full, as we always do.
+pub(crate) fn token_limit(text: &str) -> Result<usize, String> {
+    limit(if text == "-2" { "all" } else { text })
+}
+
+/// `auto` leaves the count open.
+pub(crate) fn layers(text: &str) -> Result<Layers, String> {
+    Ok(Layers(if text.eq_ignore_ascii_case("auto") { None } else { Some(limit(text)?) }))
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Layers(pub(crate) Option<usize>);
+
 pub(crate) fn positive_limit(text: &str) -> Result<usize, String> {
     limit(text).ok().filter(|&count| count > 0).ok_or_else(|| "expected a count above 0, or `all`".into())
 }
@@ -43,10 +56,19 @@ pub(crate) fn positive(text: &str) -> Result<usize, String> {
 }
 
 pub(crate) fn non_negative(text: &str) -> Result<f32, String> {
-    let number = text.trim().parse().ok();
-    number
-        .filter(|number: &f32| number.is_finite() && *number >= 0.0)
-        .ok_or_else(|| "expected a number, 0 or more".into())
+    finite(text).ok().filter(|&number| number >= 0.0).ok_or_else(|| "expected a number, 0 or more".into())
+}
+
+pub(crate) fn above_zero(text: &str) -> Result<f32, String> {
+    finite(text).ok().filter(|&number| number > 0.0).ok_or_else(|| "expected a number above 0".into())
+}
+
+pub(crate) fn finite(text: &str) -> Result<f32, String> {
+    text.trim().parse().ok().filter(|number: &f32| number.is_finite()).ok_or_else(|| "expected a number".into())
+}
+
+pub(crate) fn json_object(text: &str) -> Result<serde_json::Map<String, serde_json::Value>, String> {
+    serde_json::from_str(text).map_err(|error| format!("expected a JSON object: {error}"))
 }
 
 pub(crate) fn fraction(text: &str) -> Result<f32, String> {

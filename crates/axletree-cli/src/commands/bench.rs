@@ -1,5 +1,6 @@
 //! `axletree bench`
 
+use std::ffi::OsString;
 use std::time::Instant;
 
 use axletree::llm::Context;
@@ -8,8 +9,8 @@ use clap::ValueEnum;
 use serde_json::{Value, json};
 
 use crate::failure::{Failure, Result};
-use crate::model_args::PlacementArgs;
-use crate::open::{load, open, place};
+use crate::model_args::{DEFAULT_BATCH_LEN, PlacementArgs};
+use crate::open::{HubArgs, Need, load, place};
 use crate::output::{device_names, print_json, print_table, status};
 use crate::trace::TraceArgs;
 use crate::values;
@@ -19,7 +20,7 @@ use crate::values;
 pub(crate) struct Args {
     /// Models as for `run`, or random:SHAPE:TYPE for made-up weights (SHAPE is tiny, 135M, 1.7B or 8B)
     #[arg(short, long, required = true, value_delimiter = ',')]
-    model: Vec<String>,
+    model: Vec<OsString>,
     /// Prompt lengths; 0 skips the test
     #[arg(short = 'p', long, value_name = "N,...", default_value = "512", value_delimiter = ',')]
     n_prompt: Vec<usize>,
@@ -29,9 +30,15 @@ pub(crate) struct Args {
     /// Tokens in the context before each test
     #[arg(short = 'd', long, value_name = "N,...", default_value = "0", value_delimiter = ',')]
     n_depth: Vec<usize>,
-    /// The most tokens computed at once
-    #[arg(short, long, value_name = "N,...", default_value = "512", value_delimiter = ',', value_parser = values::positive)]
+    /// The most tokens computed at once [default: 512]
+    #[arg(short, long, value_name = "N,...", value_delimiter = ',', value_parser = values::positive)]
     batch_size: Vec<usize>,
+    /// The same; given both, the smaller counts (-ub)
+    #[arg(long, value_name = "N,...", value_delimiter = ',', value_parser = values::positive)]
+    ubatch_size: Vec<usize>,
+    /// Skip the run that warms up
+    #[arg(long)]
+    no_warmup: bool,
     /// CPU threads; 0 for the cores that this process may use
     #[arg(short, long, value_name = "N,...", default_value = "0", value_delimiter = ',')]
     #[arg(value_parser = values::threads, allow_negative_numbers = true)]
@@ -49,6 +56,18 @@ pub(crate) struct Args {
     trace: TraceArgs,
     #[command(flatten)]
     placement: PlacementArgs,
+    #[command(flatten)]
+    hub: HubArgs,
+}
+
+impl Args {
+    fn batch_lens(&self) -> Vec<usize> {
+        match (&self.batch_size[..], &self.ubatch_size[..]) {
+            ([], []) => vec![DEFAULT_BATCH_LEN],
+            (given, []) | ([], given) => given.to_vec(),
+            (outer, inner) => outer.iter().flat_map(|outer| inner.iter().map(|inner| *inner.min(outer))).collect(),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
@@ -83,12 +102,13 @@ pub(crate) fn run(args: &Args, cancel: &Cancel) -> Result {
     let longest = tests.iter().map(|test| test.depth.saturating_add(test.prompt + test.generated)).max();
     let longest = longest.ok_or_else(|| Failure::Error("there is nothing to measure with -p 0 -n 0".into()))?;
     let options = args.placement.options(cancel).context_len(longest);
-    let options = options.batch_len(args.batch_size.iter().copied().fold(1, usize::max));
+    let options = options.batch_len(args.batch_lens().into_iter().fold(1, usize::max));
 
-    let trace = args.trace.create()?;
+    let trace = args.trace.prepare(&args.model)?;
     let (mut rows, mut events) = (Vec::new(), Vec::new());
     for name in &args.model {
-        let file = open(name, cancel)?;
+        let file = args.hub.open(name, Need::Weights, cancel)?;
+        let name = name.to_string_lossy();
         let model = load(place(&file, &options)?)?;
         let mut context = model.context()?;
         let mut random = fastrand::Rng::with_seed(0);
@@ -96,13 +116,13 @@ pub(crate) fn run(args: &Args, cancel: &Cancel) -> Result {
         let stored = file.main_type();
         for &test in &tests {
             rows.push(Row {
-                model: name.clone(),
+                model: name.to_string(),
                 dtype: args.placement.quantize.filter(|_| stored.is_float()).unwrap_or(stored).to_string(),
                 parameters: file.parameters(),
                 bytes_per_token: model.placement().weight_bytes_per_token(),
                 devices: device_names(model.placement()),
                 test,
-                rates: measure(&mut context, &tokens, test, args.repetitions)?,
+                rates: measure(&mut context, &tokens, test, args)?,
             });
             if args.profile || trace.is_wanted() {
                 let timed = profile(&mut context, &tokens, test)?;
@@ -129,7 +149,7 @@ fn tests(args: &Args) -> Vec<Test> {
     let prompts = args.n_prompt.iter().map(|&len| (len, 0));
     let lengths = prompts.chain(args.n_gen.iter().map(|&len| (0, len))).filter(|&lengths| lengths != (0, 0));
     let mut tests = Vec::new();
-    for &batch in &args.batch_size {
+    for batch in args.batch_lens() {
         for &threads in &args.threads {
             let threads = if threads == 0 { default_threads } else { threads };
             for &depth in &args.n_depth {
@@ -146,15 +166,17 @@ fn tests(args: &Args) -> Vec<Test> {
     tests
 }
 
-fn measure(context: &mut Context, tokens: &[u32], test: Test, repetitions: usize) -> Result<Vec<f64>> {
+fn measure(context: &mut Context, tokens: &[u32], test: Test, args: &Args) -> Result<Vec<f64>> {
     context.set_threads(test.threads);
     // The context holds a start of `tokens`, so what an earlier test left need not be computed again.
     if let Some(missing @ [_, ..]) = tokens[..test.depth].get(context.tokens().len()..) {
         context.eval(missing)?;
     }
     let warm_up = Test { prompt: test.prompt.min(test.batch), generated: test.generated.min(1), ..test };
-    rate(context, tokens, warm_up)?;
-    (0..repetitions).map(|_| rate(context, tokens, test)).collect()
+    if !args.no_warmup {
+        rate(context, tokens, warm_up)?;
+    }
+    (0..args.repetitions).map(|_| rate(context, tokens, test)).collect()
 }
 
 /// Timing each op costs time, so it gets a run of its own.

@@ -1,5 +1,7 @@
 //! `axletree check`
 
+use std::ffi::{OsStr, OsString};
+
 use axletree::llm::{ModelFile, ModelOptions, Placement};
 use axletree::{Cancel, DType, Device, Registry, RunOptions};
 use axletree_conformance::{Outcome, Suite, reference_backend};
@@ -28,7 +30,7 @@ pub(crate) struct Args {
     /// In place of the suite, compare this model's logits with the CPU's, and the CPU's with the reference
     /// interpreter's; random:SHAPE:TYPE needs no file
     #[arg(short, long, conflicts_with = "filter")]
-    model: Option<String>,
+    model: Option<OsString>,
 }
 
 pub(crate) fn run(args: &Args, cancel: &Cancel) -> Result {
@@ -87,11 +89,11 @@ struct ModelCheck<'a> {
 }
 
 impl<'a> ModelCheck<'a> {
-    fn new(name: &str, cancel: &'a Cancel) -> Result<Self> {
+    fn new(name: &OsStr, cancel: &'a Cancel) -> Result<Self> {
         let file = open(name, cancel)?;
         let placement = place(&file, &options("CPU", cancel))?;
         let layers = placement.devices().iter().map(|part| part.layers.len()).sum();
-        let ceiling = if name.starts_with(RANDOM_PREFIX) { RANDOM_TOLERANCE } else { f64::INFINITY };
+        let ceiling = if name.to_string_lossy().starts_with(RANDOM_PREFIX) { RANDOM_TOLERANCE } else { f64::INFINITY };
         let tolerance = tolerance(file.main_type(), layers).min(ceiling);
         Ok(ModelCheck { on_cpu: logits(&file, placement)?, file, cancel, tolerance })
     }

@@ -19,7 +19,11 @@ use crate::output::print;
 pub(crate) fn dispatch(Cli { command, backends }: Cli, cancel: &Cancel) -> Result {
     if !matches!(
         command,
-        Command::Metadata(_) | Command::Plugin(_) | Command::Completions { .. } | Command::Probe { .. }
+        Command::Metadata(_)
+            | Command::Plugin(_)
+            | Command::Completions { .. }
+            | Command::Probe { .. }
+            | Command::Render
     ) {
         backends.load(cancel)?;
     }
@@ -33,6 +37,7 @@ pub(crate) fn dispatch(Cli { command, backends }: Cli, cancel: &Cancel) -> Resul
         Command::Metadata(args) => metadata::run(&args),
         Command::Plugin(args) => plugin::run(&args),
         Command::Probe { library } => crate::probe::child(&library),
+        Command::Render => crate::template::child(),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "axletree", &mut script);

@@ -7,7 +7,7 @@ use axletree::llm::read_text;
 
 use crate::failure::Result;
 use crate::model_args::ModelArgs;
-use crate::open::{load, open, place};
+use crate::open::{Need, load, place};
 use crate::output::{print_line, status};
 use crate::trace::TraceArgs;
 use crate::values;
@@ -32,9 +32,9 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: &Args, cancel: &Cancel) -> Result {
-    let trace = args.trace.create()?;
+    let trace = args.trace.prepare([args.file.as_os_str(), &args.model.model])?;
     let text = read_text(&args.file)?;
-    let file = open(&args.model.model, cancel)?;
+    let file = args.model.open(Need::WeightsAndTokenizer, cancel)?;
     let options = args.model.options(cancel).context_len(args.model.ctx_size.unwrap_or(DEFAULT_CHUNK_LEN));
     let placement = place(&file, &options.logit_rows(LOGIT_ROWS))?;
     let mut tokens = file.tokenizer()?.encode_plain(text.strip_suffix('\n').unwrap_or(&text))?;

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::failure::Result;
 use crate::model_args::ModelArgs;
-use crate::open::{open, place};
+use crate::open::{Need, place};
 use crate::output::{print_json, print_line, print_table};
 
 /// More runs than this are counted, not listed.
@@ -23,7 +23,7 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: &Args, cancel: &Cancel) -> Result {
-    let file = open(&args.model.model, cancel)?;
+    let file = args.model.open(Need::Headers, cancel)?;
     let placement = place(&file, &args.model.options(cancel))?;
     let (token, batch) = (placement.route(1)?, placement.route(placement.batch_len())?);
     if args.json {

@@ -8,10 +8,13 @@ use std::time::{Duration, Instant};
 use axletree::Cancel;
 use axletree::llm::{Context, Message, Sampler, Tokenizer, decode_text, read_text};
 
+use crate::escapes::unescape;
 use crate::failure::{Failure, Result};
 use crate::model_args::ModelArgs;
-use crate::open::{load, open, place};
+use crate::open::{Need, load, place};
 use crate::output::{device_names, notice, print, status};
+use crate::sampling_args::SamplingArgs;
+use crate::template::{Template, TemplateArgs};
 use crate::trace::TraceArgs;
 use crate::values;
 
@@ -31,13 +34,30 @@ pub(crate) struct Args {
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true, conflicts_with = "raw")]
     #[arg(value_parser = values::text)]
     system_prompt: Option<String>,
-    /// Continue the prompt as it is, without the chat template
+    /// A file that holds them (-sysf)
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["raw", "system_prompt"])]
+    system_prompt_file: Option<PathBuf>,
+    /// Continue the prompt as it is, without the chat template (-no-cnv)
     #[arg(long)]
     raw: bool,
+    /// Chat, with a message on each line of standard input; a prompt is the first (-cnv)
+    #[arg(long, conflicts_with = "raw")]
+    conversation: bool,
+    /// End a chat after its first answer (-st)
+    #[arg(long)]
+    single_turn: bool,
+    /// Read \n, \r, \t, \', \", \\ and \xHH in the prompts as escapes
+    #[arg(short, long, overrides_with = "no_escape")]
+    escape: bool,
+    /// Keep backslashes as they are, which is the default
+    #[arg(long)]
+    no_escape: bool,
     /// The most tokens to generate
     #[arg(short, long, alias = "predict", value_name = "N", default_value = "all")]
-    #[arg(value_parser = values::limit, allow_negative_numbers = true)]
+    #[arg(value_parser = values::token_limit, allow_negative_numbers = true)]
     n_predict: usize,
+    #[command(flatten)]
+    template: TemplateArgs,
     #[command(flatten)]
     trace: TraceArgs,
     #[command(flatten)]
@@ -46,30 +66,20 @@ pub(crate) struct Args {
     sampling: SamplingArgs,
 }
 
-#[derive(Debug, clap::Args)]
-#[command(next_help_heading = "Sampling")]
-struct SamplingArgs {
-    /// Higher is more varied; 0 always picks the likeliest token
-    #[arg(long, alias = "temperature", value_name = "T", default_value_t = 0.8, value_parser = values::non_negative)]
-    temp: f32,
-    /// Keep this many of the likeliest tokens; 0 keeps all
-    #[arg(long, value_name = "K", default_value_t = 40)]
-    top_k: usize,
-    /// Keep the fewest tokens whose probabilities add up to this
-    #[arg(long, value_name = "P", default_value_t = 0.95, value_parser = values::fraction)]
-    top_p: f32,
-    /// Drop tokens less likely than this fraction of the likeliest
-    #[arg(long, value_name = "P", default_value_t = 0.05, value_parser = values::fraction)]
-    min_p: f32,
-    /// Make the answer repeatable
-    #[arg(short, long, value_name = "N", value_parser = values::seed, allow_negative_numbers = true)]
-    seed: Option<u64>,
+impl Args {
+    fn unescaped(&self, text: String) -> Result<String> {
+        if self.escape { unescape(&text) } else { Ok(text) }
+    }
 }
 
 pub(crate) fn run(args: &Args, cancel: &Cancel) -> Result {
-    let trace = args.trace.create()?;
-    let text = prompt_text(args)?;
-    let file = open(&args.model.model, cancel)?;
+    let texts = [&args.file, &args.system_prompt_file, &args.template.chat_template_file];
+    let trace = args.trace.prepare(texts.into_iter().flatten().map(AsRef::as_ref).chain([&*args.model.model]))?;
+    let text = prompt_text(args)?.map(|text| args.unescaped(text)).transpose()?;
+    let system_prompt = args.system_prompt_file.as_ref().map(read_text).transpose()?.map(without_last_line_break);
+    let system_prompt = system_prompt.or(args.system_prompt.clone()).map(|text| args.unescaped(text)).transpose()?;
+    let template = args.template.read()?;
+    let file = args.model.open(Need::WeightsAndTokenizer, cancel)?;
     // Building the tokenizer and waking a GPU can each take a tenth of a second.
     let placement = thread::scope(|scope| {
         let _ = thread::Builder::new().spawn_scoped(scope, || file.tokenizer());
@@ -84,77 +94,106 @@ pub(crate) fn run(args: &Args, cancel: &Cancel) -> Result {
             "the prompt has {bytes} bytes, but the context holds {len} tokens; shorten it or raise the context size (-c)"
         )));
     }
-    let prompt = text.map(|text| encode(args, tokenizer, text)).transpose()?;
-    match &prompt {
-        Some(prompt) => placement.check_prompt_len(prompt.len())?,
-        None if args.raw || !tokenizer.has_chat_template() => {
-            return Err(Failure::Error("there is no chat without a chat template; give a prompt with -p or -f".into()));
-        }
-        None => {}
+    let chats = text.is_none() || (args.conversation && !args.single_turn);
+    if chats && (args.raw || !template.exists(tokenizer)) {
+        return Err(Failure::Error(
+            "there is no chat without a chat template; give a prompt with -p or -f, and no -cnv".into(),
+        ));
     }
+    let mut chat = Chat::new(tokenizer, &template, system_prompt);
+    let prompt = match text {
+        Some(text) if !args.raw && (template.exists(tokenizer) || chat.first_turn > 0) => Some(chat.say(text)?),
+        Some(text) => {
+            if !args.raw {
+                notice("the model has no chat template, so it continues the prompt as with --raw");
+            }
+            Some(tokenizer.encode(&text)?)
+        }
+        None => None,
+    };
+    prompt.iter().try_for_each(|prompt| placement.check_prompt_len(prompt.len()))?;
 
-    let SamplingArgs { temp, top_k, top_p, min_p, seed } = args.sampling;
-    let sampler = Sampler::default().temperature(temp).top_k(top_k).top_p(top_p).min_p(min_p);
-    let sampler = seed.into_iter().fold(sampler, Sampler::seed);
+    let sampler = args.sampling.apply(file.sampler()?);
     trace.record(&mut load(placement)?.context()?, |context| {
         let mut speaker = Speaker { context, sampler, limit: args.n_predict };
-        match prompt {
-            Some(prompt) => speaker.answer(&prompt).map(drop),
-            None => chat(args, tokenizer, &mut speaker),
+        if let Some(prompt) = prompt {
+            chat.messages.push(Message::assistant(speaker.answer(&prompt)?));
         }
+        if chats { chat.converse(args, &mut speaker) } else { Ok(()) }
     })
 }
 
+/// `None` if the first message is yet to be typed.
 fn prompt_text(args: &Args) -> Result<Option<String>> {
-    let mut saved = match (&args.prompt, &args.file) {
+    let saved = match (&args.prompt, &args.file) {
         (Some(prompt), _) => return Ok(Some(prompt.clone())),
         (None, Some(path)) => read_text(path)?,
-        (None, None) if io::stdin().is_terminal() => return Ok(None),
+        (None, None) if args.conversation || io::stdin().is_terminal() => return Ok(None),
         (None, None) => decode_text(io::stdin()).map_err(|error| error.context("standard input"))?,
     };
     if saved.is_empty() {
         return Err(Failure::Error("the prompt is empty; give one with -p or -f".into()));
     }
-    saved.truncate(saved.strip_suffix('\n').unwrap_or(&saved).len());
-    Ok(Some(saved))
+    Ok(Some(without_last_line_break(saved)))
 }
 
-fn encode(args: &Args, tokenizer: &Tokenizer, text: String) -> Result<Vec<u32>> {
-    if !args.raw && (tokenizer.has_chat_template() || args.system_prompt.is_some()) {
-        let messages: Vec<_> = args.system_prompt.iter().map(Message::system).chain([Message::user(text)]).collect();
-        return Ok(tokenizer.encode_chat(&messages)?);
-    }
-    if !args.raw {
-        notice("the model has no chat template, so it continues the prompt as with --raw");
-    }
-    Ok(tokenizer.encode(&text)?)
+fn without_last_line_break(mut text: String) -> String {
+    text.truncate(text.strip_suffix('\n').unwrap_or(&text).len());
+    text
 }
 
-fn chat(args: &Args, tokenizer: &Tokenizer, speaker: &mut Speaker<'_>) -> Result {
-    let mut messages: Vec<_> = args.system_prompt.iter().map(Message::system).collect();
-    let first_turn = messages.len();
-    status("Type a message, or Ctrl-D to end.");
-    loop {
-        let _ = write!(io::stderr(), "\n> ");
-        let Some(line) = io::stdin().lines().next().transpose()? else { return Ok(()) };
-        if line.trim().is_empty() {
-            continue;
+struct Chat<'a> {
+    tokenizer: &'a Tokenizer,
+    template: &'a Template,
+    messages: Vec<Message>,
+    /// The index of the first message after the system prompt.
+    first_turn: usize,
+}
+
+impl<'a> Chat<'a> {
+    fn new(tokenizer: &'a Tokenizer, template: &'a Template, system_prompt: Option<String>) -> Self {
+        let messages = Vec::from_iter(system_prompt.map(Message::system));
+        Chat { tokenizer, template, first_turn: messages.len(), messages }
+    }
+
+    fn encode(&self, messages: &[Message]) -> Result<Vec<u32>> {
+        self.template.encode(self.tokenizer, messages)
+    }
+
+    /// Adds the user's message, and gives the prompt for its answer.
+    fn say(&mut self, text: String) -> Result<Vec<u32>> {
+        self.messages.push(Message::user(text));
+        self.encode(&self.messages)
+    }
+
+    /// Answers each line of standard input.
+    fn converse(&mut self, args: &Args, speaker: &mut Speaker<'_>) -> Result {
+        status("Type a message, or Ctrl-D to end.");
+        loop {
+            let _ = write!(io::stderr(), "\n> ");
+            let Some(line) = io::stdin().lines().next().transpose()? else { return Ok(()) };
+            if line.trim().is_empty() {
+                continue;
+            }
+            let line = args.unescaped(line)?;
+            // A message that cannot fit even alone must not cost the conversation.
+            let alone = self.encode(&[&self.messages[..self.first_turn], &[Message::user(&line)]].concat())?;
+            if let Err(error) = speaker.context.model().placement().check_prompt_len(alone.len()) {
+                notice(error);
+                continue;
+            }
+            let mut prompt = self.say(line)?;
+            // A quarter of the context is kept for the answer.
+            while prompt.len() > speaker.context.capacity() / 4 * 3 && self.messages.len() > self.first_turn + 1 {
+                notice("the context is nearly full, so the oldest exchange is forgotten");
+                self.messages.drain(self.first_turn..self.first_turn + 2);
+                prompt = self.encode(&self.messages)?;
+            }
+            self.messages.push(Message::assistant(speaker.answer(&prompt)?));
+            if args.single_turn {
+                return Ok(());
+            }
         }
-        // A message that cannot fit even alone must not cost the conversation.
-        let alone = tokenizer.encode_chat(&[&messages[..first_turn], &[Message::user(&line)]].concat())?;
-        if let Err(error) = speaker.context.model().placement().check_prompt_len(alone.len()) {
-            notice(error);
-            continue;
-        }
-        messages.push(Message::user(line));
-        let mut prompt = tokenizer.encode_chat(&messages)?;
-        // A quarter of the context is kept for the answer.
-        while prompt.len() > speaker.context.capacity() / 4 * 3 && messages.len() > first_turn + 1 {
-            notice("the context is nearly full, so the oldest exchange is forgotten");
-            messages.drain(first_turn..first_turn + 2);
-            prompt = tokenizer.encode_chat(&messages)?;
-        }
-        messages.push(Message::assistant(speaker.answer(&prompt)?));
     }
 }
 

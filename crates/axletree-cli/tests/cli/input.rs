@@ -2,7 +2,6 @@
 
 use std::fs::File;
 
-use crate::support::hub::Server;
 use crate::{Desk, Gguf, Outcome};
 
 #[test]
@@ -49,15 +48,22 @@ fn flags_take_each_habitual_spelling() {
     desk.succeed("run -m tiny.gguf -dev CPU -p hi -c 32 -n -1 --seed -1");
 }
 
+#[cfg(target_os = "linux")]
 #[test]
-fn a_download_uses_the_saved_token_and_then_works_offline() {
-    let (desk, (address, server)) = (Desk::new(), Server::start([("tiny-Q4_K_M.gguf".into(), Gguf::tiny().bytes())]));
-    server.lock().unwrap().token = Some("made-up");
-    let line = "run -m owner/tiny:Q4_K_M -dev CPU -p hi -n 4 --temp 0";
-    let online = || Outcome::of(desk.command(line).env("HF_ENDPOINT", &address).env("HF_HUB_OFFLINE", "0"));
-    online().assert_failed("HF_TOKEN");
-    desk.write("token", "made-up\r\n");
-    let downloaded = online();
-    assert!(downloaded.stderr.starts_with("downloading tiny-Q4_K_M.gguf"), "{}", downloaded.stderr);
-    assert_eq!(desk.succeed(line).stdout, downloaded.stdout);
+fn a_path_need_not_be_utf_8() {
+    use std::ffi::OsString;
+    use std::os::unix::ffi::OsStringExt;
+
+    let desk = Desk::new();
+    let latin1 = |name: &str| OsString::from_vec([b"caf\xE9-", name.as_bytes()].concat());
+    let models = [("tiny.gguf".to_owned(), Gguf::tiny())].into_iter().chain(Gguf::tiny().shards(2));
+    models.for_each(|(name, model)| std::fs::write(desk.0.path().join(latin1(&name)), model.bytes()).unwrap());
+    let run = "run -dev CPU -p hi -n 4 --temp 0 -m";
+    let expected = desk.succeed(&format!("{run} tiny.gguf")).stdout;
+    for name in ["tiny.gguf", "tiny-Q4_K_M-00002-of-00002.gguf"] {
+        assert_eq!(Outcome::of(desk.command(run).arg(latin1(name))).stdout, expected);
+    }
+    for line in ["plan -dev CPU -m", "bench -dev CPU -p 2 -n 0 -r 1 -m", "check -dev CPU -m", "metadata -m"] {
+        assert_eq!(Outcome::of(desk.command(line).arg(latin1("tiny.gguf"))).status, Some(0), "{line}");
+    }
 }

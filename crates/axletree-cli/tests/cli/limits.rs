@@ -13,9 +13,13 @@ const TOKENS: usize = 1 << 20;
 
 #[track_caller]
 fn assert_refused(desk: &Desk, flags: &str, limit: &str) {
+    confined(desk, &format!("run -dev CPU -n 1 {flags}")).assert_failed(limit);
+}
+
+fn confined(desk: &Desk, line: &str) -> Outcome {
     // With a mapped header of at most 100 MiB, this heap makes 256 MB. The seconds are the CPU's, and catch a runaway.
     let launcher = ["sh", "-c", "ulimit -d 147000 && ulimit -t 5 && exec \"$@\"", "sh"];
-    Outcome::of(&mut desk.command_under(&launcher, &format!("run -dev CPU -n 1 {flags}"))).assert_failed(limit);
+    Outcome::of(&mut desk.command_under(&launcher, line))
 }
 
 /// Makes the file this long with zeros, which take no room on disk.
@@ -116,4 +120,59 @@ fn a_text_past_the_limit() {
     for file in ["big.txt", "/dev/zero"] {
         assert_refused(&desk, &format!("-m tiny.gguf -f {file}"), "limit of 128 MiB");
     }
+}
+
+#[test]
+fn the_command_survives_any_template() {
+    let desk = Desk::new();
+    let cycle = "{% set n = namespace() %}{% set n.s = n %}";
+    let templates = [
+        format!("{cycle}{{{{ n }}}}"),
+        format!("{cycle}{{{{ n ~ '' }}}}"),
+        format!("{{{{ a{} }}}}", "+a".repeat(400_000)),
+        "{% for a in [1] %}{{ loop.cycle() }}{% endfor %}".to_owned(),
+        "{% set n = namespace(s='x') %}{% for _ in range(99) %}{% set n.s = n.s + n.s %}{% endfor %}".to_owned(),
+    ];
+    for template in templates {
+        Gguf::tiny().with("tokenizer.chat_template", text(&template)).write(desk.0.path(), "big.gguf");
+        assert_refused(&desk, "-m big.gguf -p hi", "chat template");
+    }
+}
+
+#[test]
+fn long_json_files_take_memory_in_proportion() {
+    let objects = format!("[{}{{}}]", r#"{"a":0},"#.repeat(MIB));
+    let steps = |count| json!({"type": "Sequence", "pretokenizers": vec![json!({"type": "Digits"}); count]});
+    let tokenizer =
+        |key: &str, value: &str| format!(r#"{{"{key}": {value}, "model": {{"vocab": {{}}, "merges": []}}}}"#);
+    let cases = [
+        ("tokenizer_config.json", format!(r#"{{"unknown": {objects}}}"#), None),
+        ("tokenizer_config.json", format!(r#"{{"chat_template": {objects}}}"#), Some("limit of 16384")),
+        ("tokenizer.json", tokenizer("normalizer", &objects), Some("limit of 16384")),
+        ("tokenizer.json", tokenizer("pre_tokenizer", &steps(20_000).to_string()), Some("limit of 16384")),
+        ("tokenizer.json", tokenizer("pre_tokenizer", &steps(33).to_string()), Some("limit of 32")),
+        ("tokenizer.json", format!(r#"{{"model": {{"vocab": {{}}, "merges": [{objects}]}}}}"#), Some("model.merges")),
+    ];
+    for (name, contents, limit) in cases {
+        let desk = Desk::new();
+        Checkpoint::tiny().write(desk.0.path());
+        desk.write(name, contents);
+        match limit {
+            Some(limit) => assert_refused(&desk, "-m . -p ab --raw", limit),
+            None => assert_eq!(confined(&desk, "run -dev CPU -t 1 -n 1 -m . -p ab --raw").status, Some(0)),
+        }
+    }
+}
+
+#[test]
+fn one_long_word_is_tokenized_in_little_memory() {
+    let desk = Desk::new();
+    Checkpoint::tiny().write(desk.0.path());
+    let score = |len: usize| {
+        desk.write("word.txt", "aab".repeat(len));
+        confined(&desk, "perplexity -m . -f word.txt -c 8 --chunks 1 -dev CPU -t 1").stdout
+    };
+    let expected = score(10);
+    assert!(expected.starts_with("PPL = "));
+    assert_eq!(score(MIB), expected);
 }

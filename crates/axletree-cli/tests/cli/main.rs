@@ -2,9 +2,12 @@
 
 mod commands;
 mod conditions;
+mod downloads;
+mod flags;
 mod input;
 #[cfg(target_os = "linux")]
 mod limits;
+mod trace;
 
 #[path = "../../../axletree/tests/llm/support"]
 #[allow(dead_code, reason = "the library's tests use the rest")]
@@ -58,6 +61,10 @@ impl Desk {
         fs::write(self.0.path().join(name), bytes).unwrap();
     }
 
+    fn read(&self, name: &str) -> Vec<u8> {
+        fs::read(self.0.path().join(name)).unwrap()
+    }
+
     fn command(&self, line: &str) -> Command {
         self.command_under(&[], line)
     }
@@ -72,6 +79,9 @@ impl Desk {
             .env("HF_HOME", self.0.path())
             .env_remove("HF_HUB_CACHE")
             .env_remove("HF_TOKEN");
+        for name in ["all_proxy", "https_proxy", "http_proxy", "no_proxy"] {
+            command.env_remove(name).env_remove(name.to_uppercase());
+        }
         command
     }
 
