@@ -40,18 +40,13 @@ impl Trace<'_> {
     pub(crate) fn record<T>(self, context: &mut Context, work: impl FnOnce(&mut Context) -> Result<T>) -> Result<T> {
         context.set_profiling(self.is_wanted());
         let result = work(context);
-        let _hold = interrupt::hold_exit();
         let events = context.take_events();
-        let written = if result.is_err() && events.is_empty() { Ok(()) } else { self.write_held(&events) };
+        let written = if result.is_err() && events.is_empty() { Ok(()) } else { self.write(&events) };
         result.and_then(|value| written.map(|()| value))
     }
 
     pub(crate) fn write(self, events: &[Event]) -> Result {
         let _hold = interrupt::hold_exit();
-        self.write_held(events)
-    }
-
-    fn write_held(self, events: &[Event]) -> Result {
         let Some(path) = self.0 else { return Ok(()) };
         let write = |file: &File| write_trace(events, file).map_err(io::Error::other);
         let written = if is_stream(path) {

@@ -151,6 +151,11 @@ fn long_json_files_take_memory_in_proportion() {
         ("tokenizer.json", tokenizer("normalizer", &objects), Some("limit of 16384")),
         ("tokenizer.json", tokenizer("pre_tokenizer", &steps(20_000).to_string()), Some("limit of 16384")),
         ("tokenizer.json", tokenizer("pre_tokenizer", &steps(33).to_string()), Some("limit of 32")),
+        (
+            "tokenizer.json",
+            tokenizer("normalizer", r#"{"type": "Replace", "pattern": {"Regex": "(\\w{99}){99}"}}"#),
+            Some("limit of 50000"),
+        ),
         ("tokenizer.json", format!(r#"{{"model": {{"vocab": {{}}, "merges": [{objects}]}}}}"#), Some("model.merges")),
     ];
     for (name, contents, limit) in cases {
@@ -162,6 +167,14 @@ fn long_json_files_take_memory_in_proportion() {
             None => assert_eq!(confined(&desk, "run -dev CPU -t 1 -n 1 -m . -p ab --raw").status, Some(0)),
         }
     }
+}
+
+#[test]
+fn a_safetensors_header_of_small_values_takes_little_memory() {
+    let (desk, header) = (Desk::new(), format!(r#"{{"a": [{}0]}}"#, "[0],".repeat(3 * MIB)));
+    Checkpoint::tiny().write(desk.0.path());
+    desk.write("model.safetensors", [&(header.len() as u64).to_le_bytes(), header.as_bytes()].concat());
+    assert_refused(&desk, "-m . -p ab", "limit of 16384");
 }
 
 #[test]

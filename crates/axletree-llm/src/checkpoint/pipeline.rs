@@ -1,7 +1,7 @@
 //! The normalizers, pre-tokenizers and post-processors of `tokenizer.json`.
 
-use axletree_core::Result;
-use fancy_regex::escape;
+use axletree_core::{Error, Result};
+use fancy_regex::{Expr, escape};
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -11,6 +11,10 @@ use crate::text::patterns::{self, PUNCTUATION};
 use crate::text::pipeline::{Behavior, Form, METASPACE, Prepend, Step};
 
 const MAX_STEPS: usize = 32;
+const MAX_PATTERN_BYTES: usize = 1 << 13;
+/// For a stage's patterns together, in characters. Compiling takes about a kilobyte for each.
+const MAX_PATTERN_COST: usize = 50_000;
+const UNICODE_CLASS_COST: usize = 50;
 const NMT_DROPPED: &str = r"[\x01-\x08\x0B\x0E-\x1F\x7F\x{8F}\x{9F}]";
 const NMT_SPACES: &str = r"[\t\n\x0C\r\x{1680}\x{200B}-\x{200F}\x{2028}\x{2029}\x{2581}\x{FEFF}\x{FFFD}]";
 const BERT_DROPPED: &str = r"[\x{FFFD}\p{Cf}\p{Co}\x00-\x08\x0B\x0C\x0E-\x1F\x7F-\x{9F}]";
@@ -46,6 +50,32 @@ struct Definition {
 enum Pattern {
     String(String),
     Regex(String),
+}
+
+impl Pattern {
+    fn cost(&self) -> Result<usize> {
+        match self {
+            Pattern::String(text) => Ok(text.len()),
+            Pattern::Regex(pattern) if pattern.len() > MAX_PATTERN_BYTES => {
+                Err(invalid_model(format!("a pattern is longer than the limit of {MAX_PATTERN_BYTES} bytes")))
+            }
+            // One that only Oniguruma's syntax allows is counted as if it were all classes.
+            Pattern::Regex(pattern) => {
+                Ok(Expr::parse_tree(pattern).map_or(UNICODE_CLASS_COST * pattern.len(), |tree| unrolled(&tree.expr)))
+            }
+        }
+    }
+}
+
+fn unrolled(expr: &Expr) -> usize {
+    let inside = expr.children_iter().map(unrolled).fold(0, usize::saturating_add);
+    match expr {
+        Expr::Repeat { lo, hi, .. } => {
+            inside.saturating_mul(if *hi == usize::MAX { lo.saturating_add(1) } else { *hi })
+        }
+        Expr::Delegate { inner, .. } if inner != r"\s" => UNICODE_CLASS_COST,
+        _ => inside.max(1),
+    }
 }
 
 pub(super) fn normalizers(stage: &Value) -> Result<Vec<Step>> {
@@ -92,14 +122,23 @@ fn flatten<'v>(stage: &'v Value, key: &str) -> Vec<&'v Value> {
 }
 
 fn convert(stage: &Value, key: &str, expand: fn(Definition, &mut Vec<Step>) -> Result<()>) -> Result<Vec<Step>> {
-    let mut steps = Vec::new();
+    let (mut steps, mut cost) = (Vec::new(), 0usize);
     for definition in flatten(stage, key) {
-        expand(from_json_value(definition)?, &mut steps)?;
+        let definition: Definition = from_json_value(definition)?;
+        cost = cost.saturating_add(definition.pattern.as_ref().map_or(Ok(0), Pattern::cost)?);
+        if cost > MAX_PATTERN_COST {
+            return Err(invalid_model(format!("the patterns unroll past the limit of {MAX_PATTERN_COST} characters")));
+        }
+        expand(definition, &mut steps)?;
         if steps.len() > MAX_STEPS {
             return Err(invalid_model(format!("there are more steps than the limit of {MAX_STEPS}")));
         }
     }
     Ok(steps)
+}
+
+fn unknown_type(kind: &str) -> Error {
+    unsupported(format!("the type {kind:?} is not supported; use a GGUF file of the model"))
 }
 
 fn require<T>(value: Option<T>, key: &str) -> Result<T> {
@@ -145,9 +184,7 @@ impl Definition {
                 }
                 steps.extend(is_on(self.lowercase).then_some(Step::Unicode(Form::Lowercase)));
             }
-            other => {
-                return Err(unsupported(format!("the type {other:?} is not supported; use a GGUF file of the model")));
-            }
+            other => return Err(unknown_type(other)),
         }
         Ok(())
     }
@@ -188,9 +225,7 @@ impl Definition {
                     steps.push(Step::split(&escape(&space), Behavior::MergedWithNext, false)?);
                 }
             }
-            other => {
-                return Err(unsupported(format!("the type {other:?} is not supported; use a GGUF file of the model")));
-            }
+            other => return Err(unknown_type(other)),
         }
         Ok(())
     }

@@ -7,12 +7,12 @@ use std::sync::Arc;
 use axletree_core::Result;
 use axletree_quant::DType;
 use safetensors::Dtype;
-use safetensors::tensor::Metadata;
+use safetensors::tensor::{Metadata, TensorInfo};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
 use crate::errors::{invalid_model, not_found, unsupported};
-use crate::files::{Entries, Source, TensorFile, cut_off, identify, read_json};
+use crate::files::{Entries, SmallJson, Source, TensorFile, cut_off, identify, read_json};
 use crate::stored::{StoredTensor, StoredTensors};
 
 const SINGLE_FILE: &str = "model.safetensors";
@@ -97,14 +97,37 @@ pub(crate) fn header_continues_past(start: &[u8]) -> bool {
 fn read_header(file: &TensorFile) -> Result<(usize, Metadata)> {
     let end = header_end(file.bytes())?;
     let json = file.bytes().get(PREFIX_BYTES..end).ok_or_else(|| cut_off("header", file.len(), end as u128))?;
-    // This checks that the tensors' shapes and offsets agree.
-    let header: Metadata = serde_json::from_slice(json)
-        .map_err(|error| invalid_model(format!("the safetensors file is damaged: {error}")))?;
+    let header =
+        parse_header(json).map_err(|error| invalid_model(format!("the safetensors file is damaged: {error}")))?;
     let needed = end as u128 + header.data_len() as u128;
     if needed < file.bytes().len() as u128 {
         return Err(invalid_model(format!("the safetensors file is damaged: it goes on past its {needed} bytes")));
     }
     if needed > file.len().into() { Err(cut_off("data", file.len(), needed)) } else { Ok((end, header)) }
+}
+
+/// `Metadata` can deserialize itself, but first copies whatever the header holds, at forty times its size.
+fn parse_header(json: &[u8]) -> Result<Metadata> {
+    let Entries::<String, Entry, MAX_TENSORS>(entries) = serde_json::from_slice(json).map_err(invalid_model)?;
+    let tensor = |(name, Entry(info)): (String, Entry)| match info {
+        Some(info) => Ok((name, info)),
+        None => Err(invalid_model(format!("{name:?} is not a tensor with a known dtype, a shape and data_offsets"))),
+    };
+    let mut tensors: Vec<_> =
+        entries.into_iter().filter(|(name, _)| name != "__metadata__").map(tensor).collect::<Result<_>>()?;
+    tensors.sort_by_key(|(_, info)| info.data_offsets);
+    // This checks that the shapes and the offsets agree.
+    Metadata::new(None, tensors).map_err(invalid_model)
+}
+
+#[derive(Deserialize)]
+#[serde(from = "SmallJson")]
+struct Entry(Option<TensorInfo>);
+
+impl From<SmallJson> for Entry {
+    fn from(json: SmallJson) -> Self {
+        Entry(serde_json::from_value(json.0).ok())
+    }
 }
 
 fn gguf_name(name: &str) -> Option<String> {

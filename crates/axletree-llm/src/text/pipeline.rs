@@ -10,7 +10,8 @@ use crate::errors::{invalid_input, invalid_model};
 
 /// SentencePiece's spelling of a space.
 pub(crate) const METASPACE: &str = "▁";
-const MAX_PATTERN_BYTES: usize = 1 << 13;
+/// A pattern that calls itself could otherwise compile without end.
+const MAX_INSTRUCTIONS: usize = 1 << 11;
 /// A file's steps could otherwise double the text again and again.
 const MAX_GROWTH: usize = 16;
 
@@ -75,12 +76,7 @@ impl Step {
 
 /// `tokenizers` reads patterns with Oniguruma, whose `^` and `$` match at each line.
 fn compile(pattern: &str) -> Result<Regex> {
-    if pattern.len() > MAX_PATTERN_BYTES {
-        return Err(invalid_model(format!(
-            "a tokenizer's pattern is longer than the limit of {MAX_PATTERN_BYTES} bytes"
-        )));
-    }
-    (RegexBuilder::new(pattern).oniguruma_mode(true).multi_line(true).build())
+    (RegexBuilder::new(pattern).oniguruma_mode(true).multi_line(true).max_prog_size(MAX_INSTRUCTIONS).build())
         .map_err(|error| invalid_model(format!("the tokenizer's pattern {pattern:?} is not usable: {error}")))
 }
 
