@@ -46,7 +46,8 @@ const REFUSED: [(&str, &str); 24] = [
         "the model is always fitted; steer that with --memory-budget, -c and -ngl",
     ),
     (
-        "-md --model-draft -hfd -hfrd --hf-repo-draft -ngld -devd -td -tbd -Cd -Crd -Cbd -ctkd -ctvd -otd -cmoed -ncmoed --spec-* --draft* --gpu-layers-draft",
+        "-md --model-draft -hfd -hfrd --hf-repo-draft -ngld -devd -td -tbd -Cd -Crd -Cbd -ctkd -ctvd -otd -cmoed \
+         -ncmoed --spec-* --draft* --gpu-layers-draft",
         "there is no speculative decoding; leave it out, or run llama.cpp itself on Axletree: see `axletree plugin`",
     ),
     (
@@ -66,15 +67,18 @@ const REFUSED: [(&str, &str); 24] = [
     ("-rea --reasoning*", "tell the template, as with --chat-template-kwargs '{\"enable_thinking\": false}'"),
     ("-r --reverse-prompt --ignore-eos", "generation ends at a stop token; limit it with -n"),
     (
-        "--samplers --sampler-seq --sampling-seq --top-nsigma --top-n-sigma --typical* --xtc-* --dry-* --adaptive-* --dynatemp-* --mirostat* -l --logit-bias -bs --backend-sampling",
+        "--samplers --sampler-seq --sampling-seq --top-nsigma --top-n-sigma --typical* --xtc-* --dry-* \
+         --adaptive-* --dynatemp-* --mirostat* -l --logit-bias -bs --backend-sampling",
         "sampling takes --temp, --top-k, --top-p, --min-p and the penalties",
     ),
     (
-        "--grammar* -j -jf --json-schema* --lora* --control-vector* -mm -mmu --mmproj* --image* --audio --video* -embd --embedding*",
+        "--grammar* -j -jf --json-schema* --lora* --control-vector* -mm -mmu --mmproj* --image* --audio --video* \
+         -embd --embedding*",
         ELSEWHERE,
     ),
     (
-        "--hellaswag* --winogrande* --multiple-choice* --kl-divergence* --save-all-logits --ppl-* -np --parallel --cont-batching -cb",
+        "--hellaswag* --winogrande* --multiple-choice* --kl-divergence* --save-all-logits --ppl-* -np --parallel \
+         --cont-batching -cb",
         ELSEWHERE,
     ),
     (
@@ -90,7 +94,8 @@ const REFUSED: [(&str, &str); 24] = [
         "the KV cache and the ops stay with their layer; choose those with -ngl or -dev",
     ),
     (
-        "--keep --context-shift --swa-* -ctxcp --ctx-checkpoints -cram --cache-ram -kvu -no-kvu --kv-unified --no-kv-unified --prompt-cache*",
+        "--keep --context-shift --swa-* -ctxcp --ctx-checkpoints -cram --cache-ram -kvu -no-kvu --kv-unified \
+         --no-kv-unified --prompt-cache*",
         "the KV cache holds one sequence and is not shifted or saved; size it with -c",
     ),
     ("--list-devices", "run `axletree devices`"),
@@ -99,7 +104,8 @@ const REFUSED: [(&str, &str); 24] = [
     ("-bf --binary-file", "give the prompt as text, with -f"),
     ("-pg", "measure prefill with -p, and decode after a prompt with -n and -d"),
     (
-        "-v --verbose* -lv --verbosity --log-* -co --color -sp --special --display-prompt -ptc --print-token-count --no-perf --no-show-timings -oe --output-err --progress",
+        "-v --verbose* -lv --verbosity --log-* -co --color -sp --special --display-prompt -ptc --print-token-count \
+         --no-perf --no-show-timings -oe --output-err --progress",
         "standard output gets only the results, and standard error the rest; leave it out",
     ),
     ("--warmup --delay --check-tensors", "leave it out"),

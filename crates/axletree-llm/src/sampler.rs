@@ -19,7 +19,8 @@ impl<F: FnMut(&[f32]) -> u32> Sample for F {
     }
 }
 
-/// Draws a token at random, after applying the penalties and narrowing the choice by top-k, top-p and min-p, in that order.
+/// Draws a token at random, after applying the penalties and narrowing the choice by top-k, top-p and min-p, in
+/// that order.
 #[derive(Clone, Debug)]
 pub struct Sampler {
     temperature: f32,

@@ -31,7 +31,7 @@ const MAX_DEPTH: usize = 4;
 /// Finds models on disk, or downloads them.
 ///
 /// The defaults follow `HF_ENDPOINT`, `HF_HUB_CACHE`, `HF_HOME`, `HF_HUB_OFFLINE`, and `HF_TOKEN` or else the token that
-/// `hf auth login` saved. Waits, for a busy hub or for another process's download, are reported as `tracing` warnings.
+/// `hf auth login` saved. A wait for a busy hub or for another download is reported as a `tracing` warning.
 pub struct Hub {
     endpoint: String,
     cache: PathBuf,
