@@ -27,6 +27,11 @@ pub(crate) struct Matrix {
 }
 
 impl Matrix {
+    /// Whether there are no gaps between its rows.
+    pub(super) fn is_dense(&self) -> bool {
+        self.dtype.row_bytes(self.columns) == Some(self.strides[1])
+    }
+
     pub(super) fn end(&self) -> *const u8 {
         self.data.wrapping_add(self.rows.wrapping_mul(self.strides[1]))
     }

@@ -3,6 +3,8 @@
 //! The tokens are sorted into groups that share a matrix, and converted once to the kernels' form. Work items then
 //! multiply a few rows of one matrix by one group, and finish the results while they are still in the cache.
 
+use std::ops::Range;
+
 use axletree_core::{Binary, Glu, Layout, Result};
 
 use super::{Context, NO_EXPERT, ScratchSize, checked_index};
@@ -53,13 +55,26 @@ struct Group {
     position: usize,
 }
 
+/// One part's product with one group, worked out once for all its work items.
+struct Task {
+    part: usize,
+    group: usize,
+    items: Range<usize>,
+    /// Work items for one block of tokens.
+    row_items: usize,
+    block_tokens: usize,
+    /// Sweeps of the streams in a work item of the direct kernel.
+    sweeps: usize,
+    /// For the weights, and for any that they gate: the offsets of the group's matrix and of the next group's.
+    offsets: [[usize; 2]; 2],
+}
+
 #[derive(Default)]
 pub(super) struct Lists {
     /// Each expert and output row, sorted. Empty for a dense product, whose rows are in order.
     routes: Vec<(usize, usize)>,
     groups: Vec<Group>,
-    /// Each part and group, with the end of its work items.
-    tasks: Vec<(usize, usize, usize)>,
+    tasks: Vec<Task>,
 }
 
 impl Lists {
@@ -106,31 +121,42 @@ impl MatMuls {
         }
         lists.tasks.clear();
         let mut items = 0;
-        for (group_index, group) in lists.groups.iter().enumerate() {
-            for (part_index, part) in self.parts.iter().enumerate() {
-                items += part.items(kernels, group.tokens);
-                lists.tasks.push((part_index, group_index, items));
+        for group in 0..lists.groups.len() {
+            for part in 0..self.parts.len() {
+                let task = self.task(kernels, &lists.groups, part, group, items);
+                items = task.items.end;
+                lists.tasks.push(task);
             }
         }
         let (lists, token_bytes) = (&*lists, token_bytes(self.product(), self.x.shape[0]));
         context.threads.each_item(items, |item, scratch| {
-            let task = lists.tasks.partition_point(|&(.., end)| end <= item);
-            let (part, group, _) = lists.tasks[task];
-            let item = item - task.checked_sub(1).map_or(0, |earlier| lists.tasks[earlier].2);
-            let next_matrix = lists.groups[(group + 1).min(lists.groups.len() - 1)].matrix;
-            let (part, group) = (&self.parts[part], &lists.groups[group]);
-            Item {
-                kernels,
-                lists,
-                part,
-                group,
-                next_matrix,
-                activations: activations.add(group.position * token_bytes),
-                scratch,
-            }
-            .run(item);
+            let task = &lists.tasks[lists.tasks.partition_point(|task| task.items.end <= item)];
+            let (part, group) = (&self.parts[task.part], &lists.groups[task.group]);
+            let activations = activations.add(group.position * token_bytes);
+            Item { kernels, lists, task, part, group, activations, scratch }.run(item - task.items.start);
         });
         Ok(())
+    }
+
+    fn task(&self, kernels: &Kernels, groups: &[Group], part: usize, group: usize, first_item: usize) -> Task {
+        let (Part { product, weights, epilogue, .. }, tokens) = (&self.parts[part], groups[group].tokens);
+        let sweep_rows = kernels.streams * kernels.lanes;
+        let sweeps =
+            (DIRECT_ITEM_BYTES / (sweep_rows * weights.layout.row_bytes()).max(1)).clamp(1, PANELS / kernels.streams);
+        let row_items =
+            weights.shape[1].div_ceil(if is_direct(product, tokens) { sweeps * sweep_rows } else { BLOCK_ROWS });
+        let width = tile_width(product, tokens);
+        let block_tokens = even_chunk(tokens.div_ceil(width), BLOCK_TOKENS / width) * width;
+        let matrices = [group, (group + 1).min(groups.len() - 1)].map(|group| groups[group].matrix);
+        let offsets = |view: &View| match kernels.packing(&view.layout) {
+            Some(packing) => matrices.map(|index| index * packing.matrix_bytes()),
+            None => {
+                matrices.map(|index| index % view.shape[2] * view.strides[2] + index / view.shape[2] * view.strides[3])
+            }
+        };
+        let offsets = [offsets(weights), if let Epilogue::Glu(_, up) = epilogue { offsets(up) } else { [0; 2] }];
+        let items = first_item..first_item + row_items * tokens.div_ceil(block_tokens);
+        Task { part, group, items, row_items, block_tokens, sweeps, offsets }
     }
 
     /// Lists the groups, and returns the rows that they take in the activations.
@@ -204,38 +230,13 @@ fn tile_width(product: &MatMulKernels, tokens: usize) -> usize {
     if is_direct(product, tokens) { tokens } else { product.tile_tokens }
 }
 
-impl Part {
-    /// Panels in a work item of the direct kernel: whole sweeps of its streams.
-    fn direct_panels(&self, kernels: &Kernels) -> usize {
-        let sweep_bytes = kernels.streams * kernels.lanes * self.weights.layout.row_bytes();
-        (DIRECT_ITEM_BYTES / sweep_bytes.max(1)).clamp(1, PANELS / kernels.streams) * kernels.streams
-    }
-
-    /// Work items for one block of tokens.
-    fn row_items(&self, kernels: &Kernels, tokens: usize) -> usize {
-        let rows =
-            if is_direct(self.product, tokens) { self.direct_panels(kernels) * kernels.lanes } else { BLOCK_ROWS };
-        self.weights.shape[1].div_ceil(rows)
-    }
-
-    fn block_tokens(&self, tokens: usize) -> usize {
-        let width = tile_width(self.product, tokens);
-        even_chunk(tokens.div_ceil(width), BLOCK_TOKENS / width) * width
-    }
-
-    fn items(&self, kernels: &Kernels, tokens: usize) -> usize {
-        self.row_items(kernels, tokens) * tokens.div_ceil(self.block_tokens(tokens))
-    }
-}
-
 /// One thread's piece of a product.
 struct Item<'a> {
     kernels: &'a Kernels,
     lists: &'a Lists,
+    task: &'a Task,
     part: &'a Part,
     group: &'a Group,
-    /// That of the next group, if there is one.
-    next_matrix: usize,
     activations: *const u8,
     scratch: *mut u8,
 }
@@ -243,21 +244,22 @@ struct Item<'a> {
 impl Item<'_> {
     unsafe fn run(&self, item: usize) {
         let (Part { product, weights, .. }, tokens, lanes) = (self.part, self.group.tokens, self.kernels.lanes);
-        let (rows, row_items) = (weights.shape[1], self.part.row_items(self.kernels, tokens));
+        let (rows, row_items) = (weights.shape[1], self.task.row_items);
         if is_direct(product, tokens) {
             // Each stream runs through its own part of the matrix, and goes on there in the next item.
-            let (streams, panels) = (self.kernels.streams, self.part.direct_panels(self.kernels));
-            let first_rows: [usize; PANELS] = std::array::from_fn(|panel| match panel < panels {
-                true => ((panel % streams * row_items + item) * (panels / streams) + panel / streams) * lanes,
-                false => rows,
-            });
+            let (streams, sweeps, mut first_rows) = (self.kernels.streams, self.task.sweeps, [rows; PANELS]);
+            for sweep in 0..sweeps {
+                for stream in 0..streams {
+                    first_rows[sweep * streams + stream] = ((stream * row_items + item) * sweeps + sweep) * lanes;
+                }
+            }
             let in_range = first_rows.map(|row| if row < rows { row } else { first_rows[0] });
             self.multiply(self.activations, tokens, |call| (product.direct.multiply)(call, in_range));
             for (panel, first_row) in first_rows.into_iter().enumerate().filter(|&(_, row)| row < rows) {
                 self.finish(0..tokens, panel * lanes, first_row, lanes.min(rows - first_row));
             }
         } else {
-            let block = self.part.block_tokens(tokens);
+            let block = self.task.block_tokens;
             let (first_token, first_row) = (item / row_items * block, item % row_items * BLOCK_ROWS);
             let tokens = first_token..tokens.min(first_token + block);
             let activations = self.activations.add(first_token * product.batch.form.row_bytes(weights.shape[0]));
@@ -271,25 +273,23 @@ impl Item<'_> {
     }
 
     unsafe fn multiply(&self, activations: *const u8, tokens: usize, kernel: impl Fn(&Call)) {
-        let call = |weights: &View, results| {
-            let ([columns, rows, a, _], packing) = (weights.shape, self.kernels.packing(&weights.layout));
-            let start = |index: usize| match packing {
-                Some(packing) => weights.data.add(index * packing.matrix_bytes()),
-                None => weights.at([0, index % a, index / a]),
-            };
-            let (data, following) = (start(self.group.matrix), start(self.next_matrix));
-            let matrix =
-                Matrix { data, dtype: weights.dtype, columns, rows, strides: [weights.strides[0], weights.strides[1]] };
+        let call = |weights: &View, which: usize| {
+            let ([columns, rows, ..], results) = (weights.shape, self.results(which));
+            let [data, following] =
+                self.task.offsets[which].map(|offset| weights.data.wrapping_add(offset).cast_const());
+            // A single row may have any stride, which the kernels would multiply to find the rows after it.
+            let strides = [weights.strides[0], if rows == 1 { 0 } else { weights.strides[1] }];
+            let matrix = Matrix { data, dtype: weights.dtype, columns, rows, strides };
             kernel(&Call { matrix, following, activations, tokens, results, scratch: self.scratch });
         };
-        call(&self.part.weights, self.results(0));
+        call(&self.part.weights, 0);
         if let Epilogue::Glu(_, up) = &self.part.epilogue {
-            call(up, self.results(1));
+            call(up, 1);
         }
     }
 
     /// Moves `len` results of each token, from column `from` of the block, to the output from column `to`.
-    unsafe fn finish(&self, tokens: std::ops::Range<usize>, from: usize, to: usize, len: usize) {
+    unsafe fn finish(&self, tokens: Range<usize>, from: usize, to: usize, len: usize) {
         let output = &self.part.output;
         for (index, token) in tokens.enumerate() {
             let (row, at) = (self.lists.output_row(self.group.first + token), index * BLOCK_ROWS + from);

@@ -166,12 +166,20 @@ unsafe fn batch<S: Isa, L: Lane<S>, const WIDTH: usize>(call: &Call, first_row: 
     let Call { matrix, activations, tokens, results, scratch, .. } = *call;
     let (len, row_stride) = (matrix.columns / L::VALUES, token_stride::<S, L>(matrix.columns));
     results.write_bytes(0, tokens * BLOCK_ROWS);
+    let (lane_bytes, is_dense) = (L::VALUES * matrix.dtype.block_bytes(), matrix.is_dense());
     let chunk = even_chunk(len.div_ceil(UNIT), UNPACKED_BYTES / (4 * WIDTH * S::LANES * UNIT)) * UNIT;
     for first in (0..len).step_by(chunk) {
         let (depth, to, spare) = (chunk.min(len - first), scratch.cast(), scratch.add(UNPACKED_BYTES));
         let x = Scalars { data: activations.cast::<f32>().add(first), row_stride, depth_stride: 1 };
         for row in (0..BLOCK_ROWS.min(matrix.rows - first_row)).step_by(WIDTH * S::LANES) {
             unpack(&matrix, Chunk { row: first_row + row, first, depth, width: WIDTH, to, spare });
+            // The next block of rows arrives from memory in the order of its bytes, a little with each token.
+            let ahead = (first * BLOCK_ROWS + row * depth) * lane_bytes;
+            let ahead = call.ahead_of(
+                matrix.data.wrapping_add(first_row * matrix.strides[1]),
+                BLOCK_ROWS * matrix.strides[1] + ahead,
+            );
+            let share = if is_dense { (WIDTH * S::LANES * depth * lane_bytes).div_ceil(tokens) } else { 0 };
             tiles::<S, L, WIDTH>(
                 to,
                 depth,
@@ -179,6 +187,11 @@ unsafe fn batch<S: Isa, L: Lane<S>, const WIDTH: usize>(call: &Call, first_row: 
                 tokens,
                 #[inline(always)]
                 |token, products| {
+                    let mut line = 0;
+                    while line < share {
+                        S::prefetch(ahead.wrapping_add(token * share + line));
+                        line += 64;
+                    }
                     for vector in 0..WIDTH {
                         let results = results.add(token * BLOCK_ROWS + row + vector * S::LANES);
                         (S::F::load(results) + products[vector]).store(results);
@@ -222,7 +235,7 @@ pub(super) const fn plain_product<S: Isa, L: Lane<S>>() -> MatMulKernels {
             },
         },
         tile_tokens: 6,
-        direct_tokens: 15,
+        direct_tokens: if S::HAS_MANY_REGISTERS { 32 } else { 9 },
     }
 }
 

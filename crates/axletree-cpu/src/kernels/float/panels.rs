@@ -61,12 +61,10 @@ unsafe fn add_columns<S: Isa, L: Lane<S>, const COUNT: usize>(
 #[inline(always)]
 pub(super) unsafe fn unpack<S: Isa, L: Lane<S>>(matrix: &Matrix, Chunk { row, first, depth, width, to, .. }: Chunk) {
     let (row_bytes, step) = (matrix.strides[1], S::LANES * L::BYTES);
-    // The weights that are unpacked next: the rows below these, or else the same rows' next chunk.
-    let ahead = if width * S::LANES < BLOCK_ROWS { width * S::LANES * row_bytes } else { depth * step };
     for vector in 0..width {
         for index in 0..depth {
             let at = matrix.data.add((row + vector * S::LANES) * row_bytes + (first + index) * step);
-            S::prefetch(at.wrapping_add(ahead));
+            S::prefetch(at.wrapping_add(depth * step));
             L::load(at).store(to.add((width * index + vector) * S::LANES));
         }
     }

@@ -25,6 +25,7 @@ pub(super) unsafe fn direct<S: Isa, L: Lane<S>>(call: &Call, first_rows: [usize;
                 let x = activations.cast::<f32>().add(token * x_stride);
                 let results = results.add(token * BLOCK_ROWS + panel * S::LANES + lane);
                 token += match tokens - token {
+                    6 | 9.. if S::HAS_MANY_REGISTERS => dots::<S, L, 6>(rows, ahead, len, x, x_stride, results),
                     3 | 5.. if S::HAS_MANY_REGISTERS => dots::<S, L, 3>(rows, ahead, len, x, x_stride, results),
                     2.. if S::UNROLLS => dots::<S, L, 2>(rows, ahead, len, x, x_stride, results),
                     _ => dots::<S, L, 1>(rows, ahead, len, x, x_stride, results),
@@ -47,13 +48,16 @@ unsafe fn dots<S: Isa, L: Lane<S>, const TOKENS: usize>(
     let (mut sums, mut tails) = ([[S::F::splat(0.0); ROWS]; TOKENS], None);
     for vectors in [len / S::LANES, 1] {
         for _ in 0..vectors {
+            let mut values = [S::F::splat(0.0); TOKENS];
+            for token in 0..TOKENS {
+                values[token] = S::F::load(x.add(token * x_stride));
+            }
             for row in 0..ROWS {
                 S::prefetch(rows[row].wrapping_add(ahead));
                 let weights = L::load(rows[row]);
                 rows[row] = rows[row].add(S::LANES * L::BYTES);
                 for token in 0..TOKENS {
-                    sums[token][row] =
-                        pinned::<S>(L::mul_add(weights, S::F::load(x.add(token * x_stride)), sums[token][row]));
+                    sums[token][row] = pinned::<S>(L::mul_add(weights, values[token], sums[token][row]));
                 }
             }
             x = x.add(S::LANES);
@@ -81,8 +85,8 @@ unsafe fn copy_tails(rows: [*const u8; ROWS], len: usize, to: &mut [[u8; 4 * MAX
 #[inline(always)]
 pub(super) unsafe fn unpack<S: Isa, L: Lane<S>>(matrix: &Matrix, Chunk { row, first, depth, width, to, spare }: Chunk) {
     let (per_word, bytes, [value_stride, row_stride]) = (4 / L::BYTES, depth * L::BYTES, matrix.strides);
-    let is_adjacent = value_stride == L::BYTES / L::VALUES;
-    // The same rows' next chunk, or else the first chunk of the next block of rows.
+    let (is_adjacent, is_dense) = (value_stride == L::BYTES / L::VALUES, matrix.is_dense());
+    // Rows with gaps are asked for here: their next chunk, or else the first chunk of the next block of rows.
     let ahead = match (first + depth) * L::VALUES < matrix.columns {
         true => bytes,
         false => BLOCK_ROWS.wrapping_mul(row_stride).wrapping_sub(first * L::BYTES),
@@ -96,7 +100,7 @@ pub(super) unsafe fn unpack<S: Isa, L: Lane<S>>(matrix: &Matrix, Chunk { row, fi
             copy_rows(matrix, start, S::LANES.min(matrix.rows.saturating_sub(row)), depth * L::VALUES, spare, stride);
         }
         for part in 0..bytes.div_ceil(16) {
-            for lane in 0..S::LANES / 4 {
+            for lane in 0..if is_dense { 0 } else { S::LANES / 4 } {
                 let lane = part % 4 * (S::LANES / 4) + lane;
                 S::prefetch(start.wrapping_add(ahead).wrapping_add(lane * row_stride + part / 4 * 64 + 63));
             }

@@ -103,9 +103,6 @@ pub(super) trait Format: 'static {
     const LOOKUPS: usize = 0;
     /// Whether each four steps hold 16 values column by column: step `s` has values `s`, `4 + s`, `8 + s` and `12 + s`.
     const TRANSPOSED: bool = Self::LOOKUPS > 0;
-    /// Whether several streams step together for a single token, which shares each broadcast. For most large blocks the
-    /// code would outgrow the op cache. Such a format has nothing [`Format::shared`].
-    const STREAMS_TOGETHER: bool = Self::SPANS == 1;
     const SPANS: usize = Self::DTYPE.block_len() / SPAN;
     const SPAN_GROUPS: usize = SPAN / (4 * Self::STEPS);
 

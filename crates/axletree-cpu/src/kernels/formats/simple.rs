@@ -132,7 +132,6 @@ formats! {
     TQ2_0 {
         fields: [(4, 16), (2, 1)],
         const OFFSET: i32 = 1,
-        const STREAMS_TOGETHER: bool = true,
         units: [block.half(64); 2],
         codes: block.plane(group / 4 * 32 + 4 * step, 2, group % 4 * 2, 0),
         scale: unit,

@@ -95,7 +95,9 @@ impl<S: Isa, W: Format> Kernel<S, W> {
 
     #[inline(always)]
     unsafe fn one_token(Sweep { panels, ahead, blocks, activations, results, .. }: Sweep) {
-        let together = if W::STREAMS_TOGETHER { S::STREAMS } else { 1 };
+        // Streams that step together share each broadcast, but the code for large blocks would outgrow the op cache.
+        // Their formats have nothing shared.
+        let together = if W::SPANS == 1 { S::STREAMS } else { 1 };
         let (mut totals, mut slots) = ([S::F::splat(0.0); PANELS], LookupSlots::<S>::uninit());
         let mut lookups = Lookups::<S, W>::new(&mut slots, Block::at(panels[0]));
         for index in 0..blocks {
