@@ -22,7 +22,7 @@ const BUFFER_BYTES: usize = 1 << 13;
 
 static SAMPLES: LazyLock<Vec<Sample>> = LazyLock::new(samples);
 static TIERS: LazyLock<Vec<Device>> = LazyLock::new(|| {
-    let device = |tier: &&str| Registry::new().with(CpuBackend::with_tier(*tier)).best().unwrap();
+    let device = |tier: &&str| Registry::new().with(CpuBackend::with_tier(tier)).best().unwrap();
     CpuBackend::tiers().iter().map(device).collect()
 });
 

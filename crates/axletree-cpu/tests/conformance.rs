@@ -75,7 +75,7 @@ fn best_tier_on_one_thread() {
 #[test]
 fn random_programs_match_the_reference() {
     let count = std::env::var("AXLETREE_TEST_PROGRAMS").map_or(500, |count| count.parse().unwrap());
-    let device = |tier: &&str| Registry::new().with(CpuBackend::with_tier(*tier)).best().unwrap();
+    let device = |tier: &&str| Registry::new().with(CpuBackend::with_tier(tier)).best().unwrap();
     let (devices, mut passed, mut failures) = (Vec::from_iter(CpuBackend::tiers().iter().map(device)), 0, Vec::new());
     for seed in 0..count {
         let mut bytes = [0; 256];

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, Weak};
 
 use axletree_conformance::Activity;
 use axletree_core::{BufferTypeInfo, Device, DeviceInfo, DeviceKind, Error, ErrorKind, HostMemory, Layout, Node};
-use axletree_core::{Program, Result, RunOptions, Support, Tensor, backend};
+use axletree_core::{Program, Result, RunOptions, Support, backend};
 
 use crate::simulator;
 use crate::soundness::{LEN, increment, vector};
@@ -94,19 +94,19 @@ fn tensors_and_executables_from_before_a_reset_still_work() {
     let device = Device::new("Noting", Arc::new(Noting)).unwrap();
     let (stream, [old, other]) = (device.stream().unwrap(), [(); 2].map(|()| vector(device.buffer_type())));
     let executable = stream.compile(&increment(&old)).unwrap();
-    let uses: [&dyn Fn(&Tensor) -> Result<()>; 8] = [
-        &|old| old.write(&[1f32; LEN]),
-        &|old| old.fill(0, 4, 0),
-        &|old| old.to_vec::<f32>().map(drop),
-        &|old| old.copy_from(&other),
-        &|old| other.copy_from(old),
-        &|old| stream.copy(old, &other)?.wait(),
-        &|old| stream.compile(&increment(old)).map(drop),
-        &|_| stream.run(&executable, &RunOptions::new())?.wait(),
+    let uses: [&dyn Fn() -> Result<()>; 8] = [
+        &|| old.write(&[1f32; LEN]),
+        &|| old.fill(0, 4, 0),
+        &|| old.to_vec::<f32>().map(drop),
+        &|| old.copy_from(&other),
+        &|| other.copy_from(&old),
+        &|| stream.copy(&old, &other)?.wait(),
+        &|| stream.compile(&increment(&old)).map(drop),
+        &|| stream.run(&executable, &RunOptions::new())?.wait(),
     ];
     for (index, work) in uses.into_iter().enumerate() {
         old.buffer().reset().unwrap();
-        work(&old).unwrap_or_else(|error| panic!("use {index}: {error}"));
+        work().unwrap_or_else(|error| panic!("use {index}: {error}"));
     }
 }
 
