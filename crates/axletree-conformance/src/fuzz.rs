@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use axletree_core::description::{Output, RESULT, Sample, samples};
-use axletree_core::{DType, Device, Graph, Layout, Node, Op, Operand, RunOptions};
+use axletree_core::{DType, Device, Graph, Layout, Node, Op, Operand, RunOptions, Unary};
 
 use crate::Report;
 use crate::cases::Case;
@@ -56,8 +56,9 @@ impl Builder<'_> {
         let description = sample.op.description();
         // The input that a model would feed: a matmul's activations, or else the first.
         let reader = usize::from(description.takes_weights && description.cost.is_some());
-        // Noise may tip a choice between close values, so no op with an integer result reads a result.
-        let earlier = self.earlier_result().filter(|_| !sample.output.dtype().is_integer());
+        // Noise may tip a choice between close values, or carry one over the edge of a function's domain.
+        let is_touchy = matches!(sample.op, Op::Cast | Op::Unary(Unary::Log | Unary::Sqrt));
+        let earlier = self.earlier_result().filter(|_| !is_touchy && !sample.output.dtype().is_integer());
         // Equal lengths stay equal, which keeps most shape rules.
         let mut lengths = HashMap::from([(1, 1)]);
         if let Some(Operand { layout, .. }) = earlier {
