@@ -3,7 +3,7 @@
 use axletree_core::description::Indices;
 use axletree_core::{Binary, Error, ErrorKind, Glu, Internal, Op, Result, Rope, Shape, Unary};
 
-use super::products::{attention, dot, pair_rows};
+use super::products::{attention, dot, listed_attention, pair_rows};
 use super::view::{RowIndex, View, row_indices};
 use super::{layers, recurrences};
 
@@ -99,6 +99,9 @@ pub(crate) fn evaluate(op: &Op, inputs: &[View], result: Shape) -> Result<Vec<f6
             f64::from(beta) * x + if x > 0.0 { f64::from(positive) * x * x } else { below }
         }),
         Op::Internal(Internal::LightningIndexer) => layers::lightning_indexer(inputs, result),
+        Op::Internal(Internal::ListedAttention { scale, softcap }) => {
+            listed_attention(inputs, scale.into(), softcap.into())
+        }
         Op::Internal(Internal::TopKMask) => layers::top_k_mask(inputs, result),
         Op::Internal(Internal::Sinkhorn { size, eps, iterations }) => {
             by_row(&|row| layers::sinkhorn(size as usize, eps.into(), iterations, x.row(row)))

@@ -87,6 +87,26 @@ pub(crate) fn attend(inputs: &[View], scale: f32, softcap: f32, mut finish: impl
     result
 }
 
+pub(super) fn listed_attention(inputs: &[View], scale: f64, softcap: f64) -> Vec<f64> {
+    let ([_, tokens, heads, _], [width, cells, groups, _]) = (inputs[0].shape(), inputs[2].shape());
+    let (sinks, mut result) = (inputs.get(5).map(View::values), vec![0.0; width * inputs[0].layout.rows()]);
+    for index @ [token, head, batch] in row_indices(inputs[0].shape()) {
+        let (query, rows) = (inputs[0].row(index), inputs[4].row([batch, 0, 0]));
+        let listed = |input: usize| {
+            rows.iter().map(move |&row| inputs[input].row([(row as usize).min(cells - 1), head / (heads / groups), 0]))
+        };
+        let scores = listed(1).map(|key| dot(&query, &key) * scale);
+        let capped = scores.map(|score| if softcap == 0.0 { score } else { softcap * (score / softcap).tanh() });
+        let shares =
+            softmax(capped.collect(), Some(inputs[3].repeated_row(index)), sinks.as_ref().map(|sinks| sinks[head]));
+        let sums = &mut result[((batch * tokens + token) * heads + head) * width..][..width];
+        for (share, values) in shares.iter().zip(listed(2)).filter(|(share, _)| **share != 0.0) {
+            sums.iter_mut().zip(values).for_each(|(sum, value)| *sum += share * value);
+        }
+    }
+    result
+}
+
 pub(super) fn attention(inputs: &[View], scale: f32, softcap: f32) -> Vec<f64> {
     attend(inputs, scale, softcap, |query| {
         let mut sums = vec![0.0; inputs[2].shape()[0]];

@@ -317,6 +317,9 @@ pub enum Internal {
     Sinkhorn { size: u32, eps: f32, iterations: u32 },
     /// `x [taps * channels, steps]` → `[len, channels]`: the sums of overlapping windows, less the padding at each end.
     Col2Im { channels: u32, stride: u32, padding: u32 },
+    /// `q`, `k`, `v`, `mask`, I32 `rows [count, batches]`, optional `sinks` → as for [`Op::Attention`], but each batch
+    /// attends to its own list of rows of one KV cache. Padding is out of range, and reads the nearest row.
+    ListedAttention { scale: f32, softcap: f32 },
 }
 
 /// How a convolution's window moves, across and down.

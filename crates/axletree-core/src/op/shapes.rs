@@ -136,6 +136,15 @@ pub(super) fn attention(inputs: &[Layout]) -> Natural {
     Ok((DType::F32, [values[0], heads, n, batches]))
 }
 
+pub(super) fn listed_attention(inputs: &[Layout]) -> Natural {
+    let [[d, n, heads, batches], keys, values, _, rows] = shapes(inputs);
+    ensure!(keys[0] == d && keys[1..] == values[1..], "the queries, keys and values must match");
+    ensure!(keys[1] > 0 && keys[3] == 1 && broadcasts(&keys[2..3], &[heads]), "there must be one cache for all");
+    ensure!(rows[1..] == [batches, 1, 1], "there must be a list of rows for each batch");
+    check_mask_and_sinks(&[&inputs[3..4], &inputs[5..]].concat(), [rows[0], n, heads, batches])?;
+    Ok((DType::F32, [values[0], heads, n, batches]))
+}
+
 fn check_mask_and_sinks(optional: &[Layout], scores: Shape) -> Result<()> {
     if let Some(mask) = optional.first().map(Layout::shape) {
         let covers = mask[0] == scores[0] && mask[1] >= scores[1] && broadcasts(&mask[2..], &scores[2..]);

@@ -301,6 +301,17 @@ ops! {
         ROWS_IN_PLACE, |x| layers::sinkhorn(size, x), [(4, 2.0, 3) F32[16, 5]];
     0x1_0007 "col2im" (channels, stride, padding) {Op::Internal(Internal::Col2Im { channels, stride, padding })} =>
         taking(&[is_f32]), |x| layers::col2im(channels, stride, padding, x), [(3, 2, 1) F32[15, 7]];
+    0x1_0008 "listed_attention" (scale, softcap) {Op::Internal(Internal::ListedAttention { scale, softcap })} =>
+        Description {
+            optional: 1,
+            mask: Some(3),
+            cuts: &[Cut { repeated: &[(0, 2), (RESULT, 1), (3, 2), (5, 0)], shared: &[(1, 2), (2, 2)] }],
+            cost: Some(|x, result| times(&[2, x[1].shape()[0] + x[2].shape()[0], x[4].shape()[0], result.rows()])),
+            ..taking(&[is_f32, is_real, is_real, is_mask, is_i32, is_f32])
+        }, shapes::listed_attention, [
+        (9.0, 0.0) F32[32, 1, 4, 3] F32[32, 10, 2] F32[32, 10, 2] F16[150, 1, 1, 3] I32[150, 3] F32[4],
+        (9.0, 2.0) F32[32, 19, 2, 2] F32[32, 40, 1] F32[32, 40, 1] F16[2, 19, 1, 2] I32[2, 2],
+    ];
 }
 
 /// A window that moves differently in each way.

@@ -54,7 +54,7 @@ pub(crate) fn kernel(node: &Node) -> Option<Kernel> {
         Op::GetRows => Raw(indexed::get_rows, copy::SCRATCH),
         Op::SetRows => Raw(indexed::set_rows, copy::SCRATCH),
         Op::Rope(_) | Op::MultiRope(..) => Raw(rope::run, 0),
-        Op::Attention { .. } => Raw(attend, 0),
+        Op::Attention { .. } | Op::Internal(Internal::ListedAttention { .. }) => Raw(attend, 0),
         Op::Cast => Rows(elementwise::cast(node.output().layout.dtype())),
         Op::Fill { start, step } => Rows(elementwise::fill(start, step)),
         Op::Triangle { upper, diagonal } => Rows(elementwise::triangle(upper, diagonal)),
@@ -132,8 +132,17 @@ impl Single {
 }
 
 unsafe fn attend(context: &mut Context, step: &Single) {
-    let Op::Attention { scale, softcap } = step.op else { unreachable!("only attention has this kernel") };
-    attention::run(context, scale, softcap, &step.inputs, &step.output);
+    match step.op {
+        Op::Attention { scale, softcap } => attention::run(context, scale, softcap, &step.inputs, None, &step.output),
+        Op::Internal(Internal::ListedAttention { scale, softcap }) => {
+            // The cache passes for one that has only the listed rows.
+            let [q, mut k, mut v, mask, list] = std::array::from_fn(|index| step.inputs[index]);
+            (k.shape[1], v.shape[1]) = (list.shape[0], list.shape[0]);
+            let inputs = [q, k, v, mask, step.inputs[step.inputs.len() - 1]];
+            attention::run(context, scale, softcap, &inputs[..step.inputs.len() - 1], Some(&list), &step.output);
+        }
+        _ => unreachable!("only attention has this kernel"),
+    }
 }
 
 /// Why the CPU cannot run a node, if it cannot.
@@ -155,7 +164,9 @@ pub(crate) fn scratch_size(kernels: &Kernels, node: &Node) -> ScratchSize {
     let per_thread = |bytes: usize| ScratchSize { per_thread: bytes, ..ScratchSize::default() };
     match (node.op(), kernel(node)) {
         (Op::MatMul | Op::MatMulId, _) => matmul::scratch_size(kernels.product(first), first, &node.output().layout),
-        (Op::Attention { .. }, _) => attention::scratch_size(node.inputs()),
+        (Op::Attention { .. } | Op::Internal(Internal::ListedAttention { .. }), _) => {
+            attention::scratch_size(node.inputs())
+        }
         (Op::SsmConv, _) => per_thread(short_conv::scratch_size(node)),
         // It may become a convolution.
         (Op::Im2Col { .. }, Some(Kernel::Rows(kernel))) => per_thread(kernel.scratch_size(node).max(conv::SCRATCH)),

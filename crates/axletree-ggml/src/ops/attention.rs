@@ -5,7 +5,7 @@ use axletree_core::{Binary, DType, Internal, Layout, Op, Operand, Result, Unary}
 use super::expansion::Views;
 use super::names::PRECISIONS;
 use super::shapes::stretched;
-use super::{CONSTANTS, Expansion, Meaning, Reader, composed, declined};
+use super::{CONSTANTS, Expansion, Meaning, Reader, composed};
 
 pub(super) fn softmax(reader: &mut Reader) -> Meaning {
     let (op, max_bias) = (Op::SoftMax { scale: reader.float(0) }, reader.float(1));
@@ -16,13 +16,14 @@ pub(super) fn flash(reader: &mut Reader) -> Result<Meaning> {
     reader.one_of(3, "precision", &PRECISIONS)?;
     // A bound on the unmasked keys of a row, which cannot change the result.
     reader.word(4);
-    let (op, max_bias) = (Op::Attention { scale: reader.float(0), softcap: reader.float(2) }, reader.float(1));
+    let (scale, max_bias, softcap) = (reader.float(0), reader.float(1), reader.float(2));
     Ok(composed(move |e, inputs, output| match *inputs {
-        [q, k, v, mask, sinks, rows] => over_listed_rows(e, [k, v], rows, |e, sequence, [k, v]| {
-            let inputs = [q.entry(3, sequence)?, k, v, mask.entry(3, sequence)?, sinks];
-            with_alibi(e, op, max_bias, &inputs[..5 - usize::from(sinks.layout.is_empty())], output.entry(3, sequence)?)
-        }),
-        _ => with_alibi(e, op, max_bias, inputs, output),
+        [q, k, v, mask, sinks, rows] => {
+            let (op, inputs) =
+                (Op::Internal(Internal::ListedAttention { scale, softcap }), [q, k, v, mask, rows, sinks]);
+            with_alibi(e, op, max_bias, &inputs[..6 - usize::from(sinks.layout.is_empty())], output)
+        }
+        _ => with_alibi(e, Op::Attention { scale, softcap }, max_bias, inputs, output),
     }))
 }
 
@@ -64,30 +65,6 @@ fn with_alibi(e: &mut Expansion, op: Op, max_bias: f32, inputs: &[Operand], outp
         e.apply_into(op, &inputs, output)?;
     }
     Ok(())
-}
-
-/// Gathers each sequence's keys and values in turn, and calls `attend(sequence, [k, v])`.
-fn over_listed_rows(
-    e: &mut Expansion,
-    cache: [Operand; 2],
-    rows: Operand,
-    mut attend: impl FnMut(&mut Expansion, usize, [Operand; 2]) -> Result<()>,
-) -> Result<()> {
-    let ([count, sequences, ..], [_, cells, groups, _]) = (rows.shape(), cache[0].shape());
-    if cells > 1 << f32::MANTISSA_DIGITS {
-        return Err(declined("its cache has too many rows"));
-    }
-    // Negative rows are padding, which the mask hides.
-    let (floats, valid) = (e.apply(Op::Cast, &[rows], rows.shape())?, e.reserve(DType::I32, &rows.shape())?);
-    e.apply_into(Op::Unary(Unary::Relu), &[floats], floats)?;
-    e.apply_into(Op::Cast, &[floats], valid)?;
-    let [k, v] = cache.map(|table| e.reserve(DType::F32, &[table.shape()[0], count, groups]));
-    let gathered = [k?, v?];
-    (0..sequences).try_for_each(|sequence| {
-        let ids = stretched(valid.entry(1, sequence)?, [count, groups, 1, 1])?;
-        cache.into_iter().zip(gathered).try_for_each(|(table, to)| e.apply_into(Op::GetRows, &[table, ids], to))?;
-        attend(e, sequence, gathered)
-    })
 }
 
 pub(super) fn top_k_mask(e: &mut Expansion, given: &[Operand], output: Operand) -> Result<()> {

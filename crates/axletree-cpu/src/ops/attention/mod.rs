@@ -30,12 +30,14 @@ fn padded(len: usize) -> usize {
 }
 
 pub(super) fn scratch_size(inputs: &[Operand]) -> ScratchSize {
-    let ([key_len, tokens, heads, batches], [value_len, keys, groups, _]) =
+    let ([key_len, tokens, heads, batches], [value_len, _, groups, _]) =
         (inputs[0].layout.shape(), inputs[2].layout.shape());
     let widths = padded(key_len) + padded(value_len);
     let divided_queries = (tokens * heads * batches).min((groups * batches).saturating_mul(MAX_FEW).max(BLOCK_QUERIES));
     ScratchSize {
-        mask_summary: inputs.get(3).map_or(0, |mask| mask.layout.rows().saturating_mul(keys.div_ceil(BLOCK_KEYS))),
+        mask_summary: inputs
+            .get(3)
+            .map_or(0, |mask| mask.layout.rows().saturating_mul(mask.layout.shape()[0].div_ceil(BLOCK_KEYS))),
         partial_results: divided_queries.saturating_mul(4 * MAX_PARTS * partial_len(value_len)),
         per_thread: 4
             * ((BLOCK_KEYS + BLOCK_QUERIES + 1) * widths + 2 * BLOCK_QUERIES + (2 * MAX_LANES + 1) * BLOCK_KEYS),
@@ -43,10 +45,18 @@ pub(super) fn scratch_size(inputs: &[Operand]) -> ScratchSize {
     }
 }
 
-pub(super) unsafe fn run(context: &mut Context, scale: f32, softcap: f32, inputs: &[View], output: &View) {
+pub(super) unsafe fn run(
+    context: &mut Context,
+    scale: f32,
+    softcap: f32,
+    inputs: &[View],
+    list: Option<&View>,
+    output: &View,
+) {
     let ([_, tokens, heads, batches], [_, _, groups, _]) = (inputs[0].shape, inputs[1].shape);
     let (kernels, sharing) = (context.kernels, heads / groups);
-    let attention = Attention { kernels, inputs, output, scale, softcap, sharing, mask_summary: context.mask_summary };
+    let attention =
+        Attention { kernels, inputs, list, output, scale, softcap, sharing, mask_summary: context.mask_summary };
     attention.summarize_mask(context);
     let (queries, planes) = (tokens * sharing, groups * batches);
     let is_few = queries <= if attention.lens().0 < LONG_HEAD { kernels.lanes } else { kernels.lanes * 3 / 2 };
@@ -87,6 +97,8 @@ struct Scratch {
 struct Attention<'a> {
     kernels: &'a Kernels,
     inputs: &'a [View],
+    /// Each batch's rows of the cache, if they are not simply all of them.
+    list: Option<&'a View>,
     output: &'a View,
     scale: f32,
     softcap: f32,
@@ -142,21 +154,46 @@ impl Attention<'_> {
         }
     }
 
+    /// The first cache row of these keys, a step, and how many of them follow at that step. Sequences that generate
+    /// together take rows in turn, so even theirs are evenly spaced.
+    unsafe fn even_run(&self, plane: Plane, keys: Range<usize>) -> (usize, usize, usize) {
+        let Some(list) = self.list else { return (keys.start, 1, keys.len()) };
+        let last = self.inputs[1].layout.shape()[1] - 1;
+        let row = |key: usize| (list.integer(keys.start + key, [plane.batch, 0, 0]).max(0) as usize).min(last);
+        let (first, step) = (row(0), if keys.len() > 1 { row(1).saturating_sub(row(0)) } else { 1 });
+        (first, step, (1..keys.len()).find(|&key| row(key) != first + key * step).unwrap_or(keys.len()))
+    }
+
     /// Decodes a block into the scratch, unless it may and can be read where it lies.
     unsafe fn load_block(&self, plane: Plane, keys: &Range<usize>, scratch: &Scratch, may_stay: bool) -> KeyBlock {
         let batch = plane.batch / (self.inputs[0].shape[3] / self.inputs[1].shape[3]);
+        let first_run = self.even_run(plane, keys.clone());
         let load = |view: &View, to: *mut f32| {
-            let (data, dtype, len) = (view.at([keys.start, plane.group, batch]), view.dtype, padded(view.shape[0]));
-            let strides @ [value_stride, stride] = [view.strides[0], view.strides[1]];
-            if may_stay && reads_in_place(dtype) && value_stride == dtype.block_bytes() && view.shape[0] == len {
+            let (dtype, len) = (view.dtype, padded(view.shape[0]));
+            let matrix = |(first, step, rows): (usize, usize, usize)| {
+                let (data, strides) = (view.at([first, plane.group, batch]), [view.strides[0], step * view.strides[1]]);
+                Matrix { data, dtype, columns: view.shape[0], rows, strides }
+            };
+            let mut run = matrix(first_run);
+            let (data, [value_stride, stride], is_whole) = (run.data, run.strides, run.rows == keys.len());
+            if may_stay
+                && is_whole
+                && reads_in_place(dtype)
+                && value_stride == dtype.block_bytes()
+                && view.shape[0] == len
+            {
                 let ahead = data.wrapping_add(BLOCK_KEYS.wrapping_mul(stride));
                 return Rows { data, dtype, len, stride_bytes: stride, ahead, ahead_stride: stride };
             }
-            (self.kernels.decode_rows)(
-                &Matrix { data, dtype, columns: view.shape[0], rows: keys.len(), strides },
-                to,
-                len,
-            );
+            let mut done = 0;
+            loop {
+                (self.kernels.decode_rows)(&run, to.add(done * len), len);
+                done += run.rows;
+                if done == keys.len() {
+                    break;
+                }
+                run = matrix(self.even_run(plane, keys.start + done..keys.end));
+            }
             Rows { data: to.cast(), dtype: DType::F32, len, stride_bytes: 4 * len, ahead: to.cast(), ahead_stride: 0 }
         };
         let (k, v, count) = (&self.inputs[1], &self.inputs[2], keys.len());
