@@ -75,7 +75,7 @@ fn model(threads: usize, jobs: &'static [usize], preemptions: usize) {
     model.preemption_bound = Some(preemptions);
     model.check(move || {
         let cells = |count| (0..count).map(|_| Cell(UnsafeCell::new(0))).collect::<Vec<_>>();
-        let (mut pool, scratch) = (Pool::new(threads).unwrap(), cells(threads));
+        let (mut pool, scratch) = (Pool::new(threads, std::time::Duration::ZERO, drop).unwrap(), cells(threads));
         for (job, &items) in jobs.iter().enumerate() {
             let results = cells(items);
             pool.run(items, &|item, thread| {

@@ -20,13 +20,14 @@ unsafe impl Send for HostMemory {}
 unsafe impl Sync for HostMemory {}
 
 #[cfg(not(axletree_asan))]
-fn allocate(len: usize) -> std::io::Result<HostMemory> {
+#[cfg_attr(not(target_os = "linux"), expect(unused_variables))]
+fn allocate(len: usize, is_sparse: bool) -> std::io::Result<HostMemory> {
     const HUGE_PAGE: usize = 2 << 20;
     let slack = if len >= HUGE_PAGE { HUGE_PAGE } else { 1 };
     let mut map = memmap2::MmapMut::map_anon(len.saturating_add(slack))?;
     // Only a hint: ordinary pages work too.
     #[cfg(target_os = "linux")]
-    let _ = map.advise(memmap2::Advice::HugePage);
+    let _ = map.advise(if is_sparse { memmap2::Advice::NoHugePage } else { memmap2::Advice::HugePage });
     let skip = map.as_ptr().align_offset(slack);
     let start = NonNull::from(&mut map[skip..]).cast();
     Ok(HostMemory { start, len, writable: true, _owner: Box::new(map) })
@@ -34,7 +35,7 @@ fn allocate(len: usize) -> std::io::Result<HostMemory> {
 
 /// AddressSanitizer guards the ends of what comes from the heap, but not of a mapping.
 #[cfg(axletree_asan)]
-fn allocate(len: usize) -> std::io::Result<HostMemory> {
+fn allocate(len: usize, _: bool) -> std::io::Result<HostMemory> {
     struct Block(usize, std::alloc::Layout);
 
     impl Drop for Block {
@@ -53,7 +54,17 @@ fn allocate(len: usize) -> std::io::Result<HostMemory> {
 impl HostMemory {
     /// Page-aligned zeros, in huge pages where the system offers them.
     pub fn zeroed(len: usize) -> Result<HostMemory> {
-        allocate(len).map_err(|error| {
+        HostMemory::new(len, false)
+    }
+
+    /// Zeros in small pages, so that only what is used becomes resident. No part of the stable interface.
+    #[doc(hidden)]
+    pub fn sparse(len: usize) -> Result<HostMemory> {
+        HostMemory::new(len, true)
+    }
+
+    fn new(len: usize, is_sparse: bool) -> Result<HostMemory> {
+        allocate(len, is_sparse).map_err(|error| {
             let remedy = "free some memory, or use a smaller model or context";
             Error::new(
                 ErrorKind::OutOfMemory,

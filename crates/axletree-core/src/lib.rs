@@ -40,6 +40,8 @@ pub use node::{Node, Operand};
 pub use op::{Binary, Glu, Op, Rope, Sections, Unary, Window};
 #[doc(hidden)]
 pub use op::{Internal, description};
+#[doc(hidden)]
+pub use options::PoolSettings;
 pub use options::{Cancel, RunOptions};
 pub use program::Program;
 pub use registry::{Registry, Skipped};

@@ -60,6 +60,21 @@ impl fmt::Debug for Cancel {
     }
 }
 
+/// What a ggml program asks of its CPU threads. For Axletree's own bridges, and no part of the stable interface.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct PoolSettings {
+    /// The CPUs to run on. Empty for any.
+    pub cpus: Vec<usize>,
+    /// Whether each thread keeps to one of them.
+    pub is_strict: bool,
+    /// ggml's level, from -1 to 3. 0 changes nothing.
+    pub priority: i32,
+    /// How hard idle threads look for work, from 0 to 100.
+    pub poll: Option<u32>,
+    /// Whether to use only the NUMA node that the caller is on.
+    pub stays_on_node: bool,
+}
+
 type Timing = (Range<usize>, Range<Instant>);
 
 /// The settings of one run. Cloning allocates nothing.
@@ -67,6 +82,7 @@ type Timing = (Range<usize>, Range<Instant>);
 pub struct RunOptions {
     cancel: Option<Cancel>,
     threads: Option<usize>,
+    pool: Option<Arc<PoolSettings>>,
     timings: Option<Arc<Mutex<Vec<Timing>>>>,
 }
 
@@ -114,6 +130,19 @@ impl RunOptions {
     #[doc(hidden)]
     pub fn timed(&self) -> RunOptions {
         RunOptions { timings: Some(Arc::default()), ..self.clone() }
+    }
+
+    /// As for `timed`.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn pool_settings(self, pool: Option<Arc<PoolSettings>>) -> RunOptions {
+        RunOptions { pool, ..self }
+    }
+
+    /// As for `timed`.
+    #[doc(hidden)]
+    pub fn pool(&self) -> Option<&PoolSettings> {
+        self.pool.as_deref()
     }
 
     /// As for `timed`.

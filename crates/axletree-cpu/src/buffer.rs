@@ -3,6 +3,7 @@
 use axletree_core::{BufferTypeInfo, HostMemory, Layout, Result, backend};
 
 use crate::kernels::Kernels;
+use crate::os;
 
 pub(crate) struct CpuMemory(pub(crate) &'static Kernels);
 
@@ -53,7 +54,13 @@ unsafe impl backend::Buffer for CpuBuffer {
 
     unsafe fn clear(&self, size: usize, value: u8) -> Result<()> {
         // SAFETY: the caller vouches for the whole buffer.
-        unsafe { self.memory.as_ptr().write_bytes(value, size) };
+        unsafe {
+            if value == 0 {
+                os::zero(self.memory.as_ptr(), size)
+            } else {
+                self.memory.as_ptr().write_bytes(value, size)
+            }
+        }
         Ok(())
     }
 

@@ -1,15 +1,16 @@
 //! The backend and its one device.
 
+use std::path::Path;
 use std::sync::Arc;
 
 use axletree_core::{BufferType, DeviceInfo, DeviceKind, Node, Result, Support, backend};
 use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 
 use crate::buffer::CpuMemory;
-use crate::ops;
 use crate::stream::CpuStream;
 use crate::threads::{self, Count};
 use crate::tier::{self, Tier};
+use crate::{limits, ops};
 
 /// The host's processors, as the device `CPU`.
 ///
@@ -73,19 +74,14 @@ pub(crate) struct Cpu {
     pub(crate) max_threads: usize,
 }
 
-/// The host's total and free memory, within the container's limit.
+/// The host's total and free memory, within the process's limits.
 fn memory() -> (u64, u64) {
     let system =
         System::new_with_specifics(RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram()));
     let (total, free) = (system.total_memory(), system.available_memory());
-    // Without /proc nothing is known, and asking for the limits would panic.
-    if total == 0 {
-        return (0, 0);
-    }
-    // The group's page cache can be reclaimed, so only its resident memory counts as used.
-    let limits = system.cgroup_limits().filter(|limits| limits.total_memory < total);
-    limits
-        .map_or((total, free), |limits| (limits.total_memory, free.min(limits.total_memory.saturating_sub(limits.rss))))
+    limits::memory(Path::new("/"))
+        .into_iter()
+        .fold((total, free), |least, limit| (least.0.min(limit.0), least.1.min(limit.1)))
 }
 
 // SAFETY: kernels stay within the operands of the nodes that `ops` accepts, all in host memory.

@@ -4,12 +4,17 @@
 //! tier that the CPU runs is chosen at run time. Weights are repacked as they are written, so that each vector lane
 //! holds one row.
 
+mod affinity;
 mod buffer;
 mod compile;
 mod device;
 mod isa;
 mod kernels;
+mod limits;
 mod ops;
+#[cfg_attr(target_os = "linux", path = "os/linux.rs")]
+#[cfg_attr(not(target_os = "linux"), path = "os/other.rs")]
+mod os;
 mod pack;
 mod pool;
 mod stream;

@@ -12,8 +12,6 @@ use axletree_core::{Error, ErrorKind, Result};
 
 use super::sync::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize, Builder, Condvar, JoinHandle, Mutex, spin_until};
 
-/// How long a worker looks for the next job before it sleeps: longer than the pause between two tokens.
-const WORKER_PATIENCE: Duration = Duration::from_micros(1000);
 /// How long the caller waits for the last items before it sleeps, which frees its core for a descheduled worker.
 const CALLER_PATIENCE: Duration = Duration::from_micros(150);
 
@@ -87,10 +85,10 @@ impl Shared {
         }
     }
 
-    fn serve(&self, thread: usize) {
+    fn serve(&self, thread: usize, patience: Duration) {
         let mut seen = 0;
         loop {
-            self.job_posted.wait(WORKER_PATIENCE, || self.jobs.0.load(SeqCst) != seen);
+            self.job_posted.wait(patience, || self.jobs.0.load(SeqCst) != seen);
             seen = self.jobs.0.load(SeqCst);
             if self.closing.load(SeqCst) {
                 return;
@@ -105,19 +103,32 @@ impl Shared {
     }
 }
 
+/// The first item of a thread's share.
+pub(crate) fn share_start(items: usize, thread: usize, threads: usize) -> usize {
+    (items as u64 * thread as u64).div_ceil(threads as u64) as usize
+}
+
 pub(crate) struct Pool {
     shared: Arc<Shared>,
     workers: Vec<JoinHandle<()>>,
 }
 
 impl Pool {
-    /// A pool of `threads` threads, of which the caller is the first.
-    pub(crate) fn new(threads: usize) -> Result<Pool> {
+    /// A pool of `threads` threads, of which the caller is the first. Each worker starts by calling `prepare` with its
+    /// index, and later looks for the next job for `patience` before it sleeps.
+    pub(crate) fn new(
+        threads: usize,
+        patience: Duration,
+        prepare: impl Fn(usize) + Clone + Send + 'static,
+    ) -> Result<Pool> {
         let shares = (0..threads).map(|_| OwnLine::default()).collect();
         let mut pool = Pool { shared: Arc::new(Shared { shares, ..Shared::default() }), workers: Vec::new() };
         for thread in 1..threads {
-            let shared = pool.shared.clone();
-            let worker = Builder::new().name(format!("axletree-{thread}")).spawn(move || shared.serve(thread));
+            let (shared, prepare) = (pool.shared.clone(), prepare.clone());
+            let worker = Builder::new().name(format!("axletree-{thread}")).spawn(move || {
+                prepare(thread);
+                shared.serve(thread, patience);
+            });
             pool.workers.push(worker.map_err(|error| {
                 Error::new(
                     ErrorKind::OutOfMemory,
@@ -141,7 +152,7 @@ impl Pool {
         }
         shared.work.store(std::ptr::from_ref(&work).cast_mut().cast(), Relaxed);
         shared.unfinished.0.store(items, Relaxed);
-        let start = |thread: usize| (items as u64 * thread as u64).div_ceil(threads as u64);
+        let start = |thread: usize| share_start(items, thread, threads) as u64;
         for (thread, OwnLine(share)) in shared.shares.iter().enumerate() {
             share.store(start(thread + 1) << 32 | start(thread), Release);
         }

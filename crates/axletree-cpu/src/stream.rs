@@ -5,20 +5,20 @@ use std::time::Instant;
 
 use axletree_core::{Error, Program, Result, RunOptions, backend};
 
+use crate::affinity::Team;
 use crate::compile::{self, Compiled};
 use crate::device::Cpu;
 use crate::ops::{Context, Workspace};
-use crate::pool::Pool;
 
 pub(crate) struct CpuStream {
     cpu: Cpu,
-    pool: Option<Pool>,
+    team: Option<Team>,
     workspace: Workspace,
 }
 
 impl CpuStream {
     pub(crate) fn new(cpu: Cpu) -> CpuStream {
-        CpuStream { cpu, pool: None, workspace: Workspace::default() }
+        CpuStream { cpu, team: None, workspace: Workspace::default() }
     }
 }
 
@@ -31,17 +31,19 @@ impl backend::Stream for CpuStream {
         let compiled: &Compiled = compiled.downcast_ref().expect("this stream compiled it");
         let wanted = options.thread_count().unwrap_or(self.cpu.default.threads);
         let threads = wanted.min(self.cpu.max_threads);
-        let pool = match self.pool.take().filter(|pool| pool.threads() == threads) {
-            Some(pool) => pool,
+        let team = match self.team.take().filter(|team| team.suits(threads, options.pool())) {
+            Some(team) => team,
             None => {
                 if threads < wanted {
                     tracing::warn!("using {threads} threads, not {wanted}: this process can run no more at once");
                 }
-                Pool::new(threads)?
+                Team::new(threads, options.pool())?
             }
         };
-        let mut context =
-            Context::new(&self.cpu.tier.kernels, self.pool.insert(pool), &mut self.workspace, &compiled.needs)?;
+        let team = self.team.insert(team);
+        let _seated = team.seat_caller();
+        team.place_weights(&self.cpu.tier.kernels, compiled);
+        let mut context = Context::new(&self.cpu.tier.kernels, &mut team.pool, &mut self.workspace, &compiled.needs)?;
         for (nodes, step) in &compiled.steps {
             if options.is_cancelled() {
                 return Err(Error::cancelled());

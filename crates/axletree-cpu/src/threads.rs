@@ -3,6 +3,8 @@
 use std::collections::HashSet;
 use std::path::Path;
 
+use crate::{limits, os};
+
 /// A thread count, and where it came from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Count {
@@ -16,9 +18,12 @@ pub(crate) fn usable() -> usize {
 }
 
 pub(crate) fn default_count() -> Count {
-    let portable = || Count {
-        threads: usable().min(sysinfo::System::physical_core_count().unwrap_or(usize::MAX)),
-        source: "physical cores",
+    let portable = || {
+        let all = sysinfo::System::physical_core_count().unwrap_or(usize::MAX);
+        match os::fast_cores().filter(|&fast| fast > 0 && fast < all) {
+            Some(fast) => Count { threads: fast, source: "performance cores" },
+            None => Count { threads: usable().min(all), source: "physical cores" },
+        }
     };
     let count = from_linux(Path::new("/")).unwrap_or_else(portable);
     if count.threads <= usable() { count } else { Count { threads: usable(), source: "container quota" } }
@@ -27,8 +32,7 @@ pub(crate) fn default_count() -> Count {
 /// One thread for each of the fastest physical cores that the process may use, within its quota.
 fn from_linux(root: &Path) -> Option<Count> {
     let read = |path: &str| std::fs::read_to_string(root.join(path)).ok();
-    let status = read("proc/self/status")?;
-    let allowed = parse_list(status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:"))?)?;
+    let allowed = allowed_cpus(root)?;
     let online = parse_list(&read("sys/devices/system/cpu/online")?)?;
     let usable: Vec<usize> = online.iter().copied().filter(|cpu| allowed.contains(cpu)).collect();
     let of_cpu = |cpu: usize, file: &str| read(&format!("sys/devices/system/cpu/cpu{cpu}/{file}"));
@@ -47,7 +51,7 @@ fn from_linux(root: &Path) -> Option<Count> {
     let core = |&cpu: &usize| of_cpu(cpu, "topology/thread_siblings_list").unwrap_or_else(|| cpu.to_string());
     let cores = fast.iter().map(core).collect::<HashSet<_>>().len();
 
-    Some(match quota(&read) {
+    Some(match limits::cpu_quota(root) {
         Some(threads) if threads < cores => Count { threads, source: "container quota" },
         _ if fast.len() < usable.len() => Count { threads: cores, source: "performance cores" },
         _ if usable.len() < online.len() => Count { threads: cores, source: "CPU affinity" },
@@ -55,29 +59,13 @@ fn from_linux(root: &Path) -> Option<Count> {
     })
 }
 
-/// The tightest CPU quota of the process's control group and its parents, in either version of the interface.
-fn quota(read: &impl Fn(&str) -> Option<String>) -> Option<usize> {
-    let in_cpus =
-        |quota: &str, period: &str| quota.trim().parse::<usize>().ok()?.checked_div(period.trim().parse().ok()?);
-    let of_group = |controllers: &str, group: &Path| {
-        let file = |folder: &str, name: &str| read(&format!("sys/fs/cgroup{folder}{}/{name}", group.display()));
-        if controllers.is_empty() {
-            file("", "cpu.max")?.split_once(' ').and_then(|(quota, period)| in_cpus(quota, period))
-        } else {
-            controllers.split(',').find(|&controller| controller == "cpu")?;
-            in_cpus(&file("/cpu", "cpu.cfs_quota_us")?, &file("/cpu", "cpu.cfs_period_us")?)
-        }
-    };
-    let groups = read("proc/self/cgroup")?;
-    let entries = groups.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'));
-    let quotas = entries.flat_map(|(controllers, path)| {
-        Path::new(path).ancestors().filter_map(move |group| of_group(controllers, group))
-    });
-    quotas.min().map(|cpus| cpus.max(1))
+pub(crate) fn allowed_cpus(root: &Path) -> Option<HashSet<usize>> {
+    let status = std::fs::read_to_string(root.join("proc/self/status")).ok()?;
+    parse_list(status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:"))?)
 }
 
 /// Parses the kernel's `0-3,8` form.
-fn parse_list(text: &str) -> Option<HashSet<usize>> {
+pub(crate) fn parse_list(text: &str) -> Option<HashSet<usize>> {
     let mut cpus = HashSet::new();
     for part in text.trim().split(',') {
         let (first, last) = part.split_once('-').unwrap_or((part, part));
@@ -91,14 +79,9 @@ mod tests {
     use super::*;
 
     fn count(cpus: usize, allowed: &str, files: impl IntoIterator<Item = (String, String)>) -> (usize, &'static str) {
-        let root = tempfile::tempdir().unwrap();
         let status = ("proc/self/status".into(), format!("Name:\ttest\nCpus_allowed_list:\t{allowed}\n"));
         let online = ("sys/devices/system/cpu/online".into(), format!("0-{}\n", cpus - 1));
-        for (path, text) in files.into_iter().chain([status, online]) {
-            let path = root.path().join(path);
-            std::fs::create_dir_all(path.parent().unwrap()).unwrap();
-            std::fs::write(path, text).unwrap();
-        }
+        let root = limits::tests::machine(files.into_iter().chain([status, online]));
         let Count { threads, source } = from_linux(root.path()).unwrap();
         (threads, source)
     }

@@ -159,6 +159,31 @@ impl MatMuls {
         Task { part, group, items, row_items, block_tokens, sweeps, offsets }
     }
 
+    /// The addresses of the weights that each work item reads for one token. Any thread may get any expert, so an
+    /// item is one whole expert there.
+    pub(crate) fn weights_by_item(&self, kernels: &Kernels) -> Vec<Vec<Range<usize>>> {
+        let (mut items, one_token) = (Vec::new(), [Group { matrix: 0, first: 0, tokens: 1, position: 0 }]);
+        for (index, part) in self.parts.iter().enumerate() {
+            let up = if let Epilogue::Glu(_, up) = &part.epilogue { Some(up) } else { None };
+            let bytes = |rows: Range<usize>| {
+                let of = move |view: &View| {
+                    [rows.start, rows.end].map(|row| view.data.addr() + row * view.layout.row_bytes())
+                };
+                [&part.weights].into_iter().chain(up).map(of).map(|[start, end]| start..end)
+            };
+            let ([_, rows, experts, _], task) = (part.weights.shape, self.task(kernels, &one_token, index, 0, 0));
+            if self.ids.is_some() {
+                items.extend((0..experts).map(|expert| bytes(expert * rows..(expert + 1) * rows).collect()));
+                continue;
+            }
+            items.extend((0..task.row_items).map(|item| {
+                let panels = task.first_rows(kernels, item, rows).into_iter().filter(|&row| row < rows);
+                panels.flat_map(|row| bytes(row..rows.min(row + kernels.lanes))).collect()
+            }));
+        }
+        items
+    }
+
     /// Lists the groups, and returns the rows that they take in the activations.
     unsafe fn form_groups(&self, context: &mut Context) -> Result<usize> {
         let Lists { routes, groups, .. } = &mut *context.lists;
@@ -230,6 +255,21 @@ fn tile_width(product: &MatMulKernels, tokens: usize) -> usize {
     if is_direct(product, tokens) { tokens } else { product.tile_tokens }
 }
 
+impl Task {
+    /// Where the panels of a direct work item start, or `rows` for those that it lacks. Each stream runs through its
+    /// own part of the matrix, and goes on there in the next item.
+    #[inline]
+    fn first_rows(&self, kernels: &Kernels, item: usize, rows: usize) -> [usize; PANELS] {
+        let (&Kernels { streams, lanes, .. }, mut first_rows) = (kernels, [rows; PANELS]);
+        for sweep in 0..self.sweeps {
+            for stream in 0..streams {
+                first_rows[sweep * streams + stream] = ((stream * self.row_items + item) * self.sweeps + sweep) * lanes;
+            }
+        }
+        first_rows
+    }
+}
+
 /// One thread's piece of a product.
 struct Item<'a> {
     kernels: &'a Kernels,
@@ -246,13 +286,7 @@ impl Item<'_> {
         let (Part { product, weights, .. }, tokens, lanes) = (self.part, self.group.tokens, self.kernels.lanes);
         let (rows, row_items) = (weights.shape[1], self.task.row_items);
         if is_direct(product, tokens) {
-            // Each stream runs through its own part of the matrix, and goes on there in the next item.
-            let (streams, sweeps, mut first_rows) = (self.kernels.streams, self.task.sweeps, [rows; PANELS]);
-            for sweep in 0..sweeps {
-                for stream in 0..streams {
-                    first_rows[sweep * streams + stream] = ((stream * row_items + item) * sweeps + sweep) * lanes;
-                }
-            }
+            let first_rows = self.task.first_rows(self.kernels, item, rows);
             let in_range = first_rows.map(|row| if row < rows { row } else { first_rows[0] });
             self.multiply(self.activations, tokens, |call| (product.direct.multiply)(call, in_range));
             for (panel, first_row) in first_rows.into_iter().enumerate().filter(|&(_, row)| row < rows) {
