@@ -52,7 +52,7 @@ const REFUSED: [(&str, &str); 24] = [
     ),
     (
         "--mlock --mmap -mmp -lm --load-mode -lzm --lazy-mode -dio --direct-io --no-host",
-        "the weights are loaded in one way only; leave it out",
+        "the weights are copied, or with --no-repack mapped; leave it out",
     ),
     ("-tb --threads-batch", "-t sets the threads for both prefill and decode"),
     (

@@ -1,7 +1,9 @@
 //! The `axletree` command.
 
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
+#[cfg(unix)]
+mod allocator;
 mod args;
 mod backends;
 #[cfg(feature = "wgpu")]

@@ -85,6 +85,9 @@ pub(crate) struct PlacementArgs {
     /// Make any fallback to a lesser device an error
     #[arg(long)]
     strict: bool,
+    /// Run the CPU's weights from the mapped file: it starts at once and is shared, but computes more slowly (-nr)
+    #[arg(long)]
+    no_repack: bool,
     /// Convert F32, F16 and BF16 weights as they load, such as to q8_0 or q4_0
     #[arg(long, value_name = "TYPE", value_parser = values::dtype)]
     pub(crate) quantize: Option<DType>,
@@ -110,6 +113,7 @@ impl PlacementArgs {
             .tensor_split(self.tensor_split.iter().flat_map(|shares| shares.0.clone()))
             .main_gpu(self.main_gpu)
             .strict(self.strict)
+            .repack(!self.no_repack)
             .cache_types(self.cache_type_k, self.cache_type_v)
             .cancel(cancel.clone());
         options = self.n_gpu_layers.and_then(|layers| layers.0).into_iter().fold(options, ModelOptions::gpu_layers);

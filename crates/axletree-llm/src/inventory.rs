@@ -8,6 +8,10 @@ use crate::weights::{EMBEDDINGS, OUTPUT};
 use crate::{ModelFile, ModelOptions};
 
 const DEFAULT_CONTEXT_LEN: usize = 4096;
+/// Code, stacks, the graph and its plan.
+const PROGRAM_BYTES: u64 = 16 << 20;
+/// What a tokenizer takes for each token, at its peak while it is built.
+const TOKEN_BYTES: u64 = 256;
 const CACHE_TYPES: [DType; 3] = [DType::F16, DType::Q8_0, DType::F32];
 /// Attention looks at a multiple of this many KV cache slots, so that this many decode steps share an executable.
 pub(crate) const KV_PADDING: usize = 256;
@@ -18,6 +22,8 @@ pub(crate) struct Item {
     pub(crate) layout: Layout,
     /// What it is placed with: 0 is the embeddings, then come the layers, and last is the output.
     pub(crate) unit: usize,
+    /// If it may stay in the mapped file, the bytes from its start to that file's end.
+    pub(crate) mappable_bytes: Option<u64>,
 }
 
 #[derive(Clone, Debug)]
@@ -59,7 +65,10 @@ impl Inventory {
         let mut items = Vec::new();
         for weight in file.weights() {
             let unit = if weight.name == EMBEDDINGS && !is_tied { 0 } else { weight.stage + 1 };
-            items.push(Item { name: weight.name.clone(), layout: weight.layout(options.quantize)?, unit });
+            let layout = weight.layout(options.quantize)?;
+            let mappable_bytes =
+                weight.stored.mappable_bytes(layout.dtype()).filter(|_| !options.repack && layout.is_weights());
+            items.push(Item { name: weight.name.clone(), layout, unit, mappable_bytes });
         }
         // Each head's keys lie together, so that attention reads them in one stream.
         let cache_shape = [config.head_dim, context_len.next_multiple_of(KV_PADDING), config.kv_heads];
@@ -67,7 +76,7 @@ impl Inventory {
             for (name, dtype) in kv_cache_names(layer).into_iter().zip(options.cache_types) {
                 check_type("keep the cache in", dtype, &CACHE_TYPES)?;
                 let layout = Layout::new(dtype, &cache_shape).map_err(|error| error.context("the cache"))?;
-                items.push(Item { name, layout, unit: layer + 1 });
+                items.push(Item { name, layout, unit: layer + 1, mappable_bytes: None });
             }
         }
         let batch_len = options.batch_len.min(context_len);
@@ -88,9 +97,11 @@ impl Inventory {
         self.context_len.next_multiple_of(KV_PADDING)
     }
 
-    /// What a context keeps in ordinary memory: its mask and its logits.
+    /// What is kept in ordinary memory: a context's mask and logits, the tokenizer, and the program itself.
     pub(crate) fn host_bytes(&self) -> u64 {
-        (2 * self.cache_len() as u64 * self.batch_len as u64)
+        PROGRAM_BYTES
+            + TOKEN_BYTES * self.file.vocabulary_len() as u64
+            + (2 * self.cache_len() as u64 * self.batch_len as u64)
             + 4 * (self.file.vocabulary_len() * self.logit_rows) as u64
     }
 }

@@ -58,7 +58,8 @@ impl Model {
 /// Reads the weights on several threads, the largest first.
 fn fill(placement: &Placement, tensors: &[Tensor]) -> Result<()> {
     let options = placement.options();
-    let mut jobs: Vec<_> = placement.inventory().file.weights().iter().zip(tensors).collect();
+    let weights = placement.inventory().file.weights().iter().zip(tensors).enumerate();
+    let mut jobs: Vec<_> = weights.filter(|(item, _)| !placement.is_mapped(*item)).map(|(_, job)| job).collect();
     jobs.sort_by_key(|(_, tensor)| Reverse(tensor.layout().size()));
     let next = AtomicUsize::new(0);
     let work = || {

@@ -32,6 +32,7 @@ pub struct ModelOptions {
     pub(crate) overrides: Vec<(String, String)>,
     pub(crate) budgets: Vec<(String, u64)>,
     pub(crate) strict: bool,
+    pub(crate) repack: bool,
     pub(crate) cancel: Cancel,
 }
 
@@ -52,6 +53,7 @@ impl Default for ModelOptions {
             overrides: Vec::new(),
             budgets: Vec::new(),
             strict: false,
+            repack: true,
             cancel: Cancel::new(),
         }
     }
@@ -143,6 +145,13 @@ impl ModelOptions {
     #[must_use]
     pub fn strict(self, strict: bool) -> Self {
         ModelOptions { strict, ..self }
+    }
+
+    /// With `false`, the CPU's matrices are used where they lie in the mapped file: the model starts at once,
+    /// processes share it, and it may be larger than memory. The default copies them into a faster layout if they fit.
+    #[must_use]
+    pub fn repack(self, repack: bool) -> Self {
+        ModelOptions { repack, ..self }
     }
 
     /// Stops loading, and the runs of every context, when this fires.

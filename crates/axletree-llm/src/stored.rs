@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use axletree_core::{Cancel, Error, Result, Tensor};
+use axletree_core::{Cancel, Error, HostMemory, Result, Tensor};
 use axletree_quant::{DType, decode, encode, fill_random};
 
 use crate::errors::{invalid_model, not_found};
@@ -83,6 +83,30 @@ impl StoredTensor {
             || (0..len).step_by(CHUNK_BYTES).map_while(differs_at).any(|differs| differs)
     }
 
+    /// The bytes from its start to its file's end, if a matrix of this type can be used where it lies.
+    pub(crate) fn mappable_bytes(&self, dtype: DType) -> Option<u64> {
+        let Origin::File { file, start } = &self.origin else { return None };
+        (start.is_multiple_of(8) && self.dtype == dtype).then(|| file.len().saturating_sub(*start as u64))
+    }
+
+    /// `len` bytes of its file, from its start.
+    pub(crate) fn mapped(&self, len: usize) -> Result<HostMemory> {
+        struct Bytes(Arc<TensorFile>, Range<usize>);
+
+        impl AsRef<[u8]> for Bytes {
+            fn as_ref(&self) -> &[u8] {
+                &self.0.bytes()[self.1.clone()]
+            }
+        }
+
+        match &self.origin {
+            Origin::File { file, start } if start + len <= file.bytes().len() => {
+                Ok(HostMemory::read_only(Bytes(file.clone(), *start..start + len)))
+            }
+            _ => Err(not_downloaded()),
+        }
+    }
+
     fn row_bytes(&self) -> usize {
         self.shape.last().map_or(0, |columns| columns / self.dtype.block_len() * self.dtype.block_bytes())
     }
@@ -103,8 +127,9 @@ impl StoredTensor {
             }
             let (offset, len) = (row * row_bytes, chunk_rows.min(rows - row) * row_bytes);
             let mut bytes = match &self.origin {
-                Origin::File { file, start } => (file.bytes().get(start + offset..start + offset + len))
-                    .ok_or_else(|| not_found("only the header was downloaded; open the model with Hub::open"))?,
+                Origin::File { file, start } => {
+                    (file.bytes().get(start + offset..start + offset + len)).ok_or_else(not_downloaded)?
+                }
                 Origin::Random { .. } => &random[..len],
             };
             if target.layout().dtype() != self.dtype {
@@ -130,4 +155,8 @@ impl StoredTensor {
             })
             .map_err(invalid_model)
     }
+}
+
+fn not_downloaded() -> Error {
+    not_found("only the header was downloaded; open the model with Hub::open")
 }

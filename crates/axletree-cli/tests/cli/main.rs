@@ -7,6 +7,8 @@ mod flags;
 mod input;
 #[cfg(target_os = "linux")]
 mod limits;
+#[cfg(target_os = "linux")]
+mod memory;
 mod trace;
 
 #[path = "../../../axletree/tests/llm/support"]

@@ -9,6 +9,8 @@ use memmap2::Mmap;
 
 use crate::errors::{invalid_input, io_error};
 
+const HUGE_PAGE: usize = 2 << 20;
+
 /// Where a model's tensor files are.
 pub(crate) trait Source {
     fn has(&self, path: &Path) -> bool;
@@ -85,6 +87,8 @@ impl TensorFile {
     pub(crate) fn release(&self, range: Range<usize>) {
         match &self.contents {
             Contents::Mapped(map) => {
+                // A fault may have brought in a whole huge page, with neighbours that were released before.
+                let range = range.start / HUGE_PAGE * HUGE_PAGE..range.end.next_multiple_of(HUGE_PAGE).min(map.len());
                 #[cfg(unix)]
                 // SAFETY: the pages of a read-only file mapping come back from the file with the same contents.
                 let _ =

@@ -3,7 +3,7 @@
 use axletree_core::{BufferType, Device, Layout, Plan, PlanOptions, Result, Split, Value};
 
 use crate::graph::{self, Inputs};
-use crate::inventory::Inventory;
+use crate::inventory::{Inventory, Item};
 
 /// Where a tensor lives.
 #[derive(Clone, Debug)]
@@ -37,6 +37,19 @@ impl Home {
             Home::Rows { split, .. } if layout.is_weights() => split.buffer_type(),
             _ => self.device().buffer_type(),
         }
+    }
+
+    /// Whether it is the built-in CPU backend, which computes in any host memory.
+    pub(super) fn is_host(&self) -> bool {
+        matches!(self, Home::Whole(device) if device.name() == "CPU" && device.info().feature("tier").is_some())
+    }
+
+    /// Whether the item stays in the mapped file. A buffer must have room for padding, even if that is never read.
+    pub(super) fn maps(&self, item: &Item) -> bool {
+        self.is_host()
+            && item
+                .mappable_bytes
+                .is_some_and(|bytes| self.memory(&item.layout).padded_size(&item.layout) as u64 <= bytes)
     }
 
     /// What a tensor takes on each real device.

@@ -30,6 +30,10 @@ impl Capacities {
         answers[index].1.clone()
     }
 
+    pub(super) fn budget(&self, device: &Device) -> Option<u64> {
+        self.budgets.iter().filter(|(limited, _)| limited == device).map(|&(_, bytes)| bytes).min()
+    }
+
     /// The devices that could not be asked, and why.
     pub(super) fn failures(&self) -> Vec<(Device, Error)> {
         self.answers
@@ -43,7 +47,6 @@ impl Capacities {
         let is_host = device.buffer_type().info().is_host;
         let free = device.free_memory()?.or(device.info().total_memory);
         let usable = free.map(|free| if is_host { free } else { free - (free / 16).min(MAX_DRIVER_BYTES) });
-        let budgets = self.budgets.iter().filter(|(limited, _)| limited == device).map(|&(_, bytes)| bytes);
-        Ok(budgets.chain(usable).min())
+        Ok(self.budget(device).into_iter().chain(usable).min())
     }
 }

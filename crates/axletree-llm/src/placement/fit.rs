@@ -84,8 +84,7 @@ impl<'a> Fitter<'a> {
                 used.layers =
                     (0..self.inventory.layers()).filter(|layer| units[layer + 1].involves(&used.device)).collect();
             }
-            let overfull: Vec<_> =
-                uses.iter().filter(|used| used.capacity.is_some_and(|most| used.total() > most)).collect();
+            let overfull: Vec<_> = uses.iter().filter(|used| self.is_overfull(used)).collect();
             let Some(first) = overfull.first() else {
                 return self.finish(arrangement, uses, &units, plan.fallbacks());
             };
@@ -93,6 +92,13 @@ impl<'a> Fitter<'a> {
                 return Err(shortfall(first));
             }
         }
+    }
+
+    /// The system pages mapped weights in and out, so only a limit that the user set counts them.
+    fn is_overfull(&self, used: &DeviceUse) -> bool {
+        let limit = if self.options.strict { used.capacity } else { self.capacities.budget(&used.device) };
+        limit.is_some_and(|most| used.total() > most)
+            || used.capacity.is_some_and(|most| used.total() - used.mapped > most)
     }
 
     pub(super) fn reserve(&self, device: &Device) -> u64 {

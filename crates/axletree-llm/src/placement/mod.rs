@@ -14,7 +14,7 @@ mod usage;
 
 use std::ops::Range;
 
-use axletree_core::{Error, ErrorKind, Fallback, Plan, Registry, Result, Route, Tensor, Value};
+use axletree_core::{Error, ErrorKind, Fallback, HostMemory, Plan, Registry, Result, Route, Tensor, Value};
 
 pub use usage::DeviceUse;
 
@@ -38,7 +38,8 @@ pub struct Placement {
 impl Placement {
     /// Fits the model's weights, one full context and the graph's working memory to the registry's devices.
     ///
-    /// If they cannot fit, the error is [`ErrorKind::OutOfMemory`], and gives the shortfall and what would fit.
+    /// If the CPU's weights do not fit, they stay in the mapped file, with a notice, unless a budget or `strict`
+    /// forbids it. If the rest cannot fit, the error is [`ErrorKind::OutOfMemory`], and gives the shortfall and what would fit.
     pub fn new(registry: &Registry, file: &ModelFile, options: &ModelOptions) -> Result<Placement> {
         let capacities = Capacities::new(registry, options)?;
         // Leaving a device out would change what the user's names and indices mean.
@@ -55,6 +56,12 @@ impl Placement {
             match attempt(options) {
                 Err(_) if may_leave_out && capacities.failures().len() > failed.len() => {}
                 Err(error) if error.kind() == ErrorKind::OutOfMemory => {
+                    let mapped = (options.repack && !options.strict).then(|| attempt(&options.clone().repack(false)));
+                    if let Some(Ok(mut placement)) = mapped {
+                        let notice = "the weights do not fit in memory, so they are read from the file as needed, which is slower";
+                        placement.fit.notices.push(notice.to_owned());
+                        return Ok(placement);
+                    }
                     let remedy = remedy(&Inventory::new(file, options)?, options, attempt);
                     return Err(Error::new(error.kind(), format!("{error}; {remedy}")));
                 }
@@ -129,10 +136,33 @@ impl Placement {
         self.fit.arrangement.plan(&self.inventory)
     }
 
+    pub(crate) fn is_mapped(&self, item: usize) -> bool {
+        self.fit.arrangement.homes[item].maps(&self.inventory.items[item])
+    }
+
+    /// The memory of an item that its device does not allocate.
+    fn host_memory(&self, item: usize) -> Result<Option<HostMemory>> {
+        let (home, layout) = (&self.fit.arrangement.homes[item], &self.inventory.items[item].layout);
+        match self.inventory.file.weights().get(item) {
+            Some(weight) => self.is_mapped(item).then(|| weight.stored.mapped(home.memory(layout).padded_size(layout))),
+            // The first token touches each head of a cache, which in huge pages would make all of it resident.
+            None => home.is_host().then(|| HostMemory::sparse(layout.size())),
+        }
+        .transpose()
+    }
+
     /// Allocates these items of the inventory, together where they share a kind of memory.
     pub(crate) fn allocate(&self, items: Range<usize>) -> Result<Vec<Tensor>> {
         let memories = self.fit.arrangement.memories(&self.inventory);
-        let (mut left, mut tensors): (Vec<usize>, Vec<_>) = (items.collect(), Vec::new());
+        let (mut left, mut tensors) = (Vec::new(), Vec::new());
+        for item in items {
+            match self.host_memory(item)? {
+                Some(memory) => {
+                    tensors.push((item, memories[item].import(memory)?.tensor(self.inventory.items[item].layout)?))
+                }
+                None => left.push(item),
+            }
+        }
         while let Some(memory) = left.first().map(|&item| &memories[item]) {
             let own: Vec<usize> = left.extract_if(.., |item| memories[*item] == *memory).collect();
             let layouts: Vec<_> = own.iter().map(|&item| self.inventory.items[item].layout).collect();

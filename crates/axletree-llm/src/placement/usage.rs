@@ -17,12 +17,14 @@ pub struct DeviceUse {
     pub weights: u64,
     /// Its keys and values at the full context.
     pub cache: u64,
-    /// The graph's temporary tensors at the full batch. For the CPU, inputs and logits too.
+    /// The graph's temporary tensors at the full batch. For the CPU, also inputs, logits, tokenizer and program.
     pub arena: u64,
     /// Its backend's private working memory.
     pub scratch: u64,
     /// The most that it may be given, if that is known.
     pub capacity: Option<u64>,
+    /// The part of its weights that stays in the mapped file.
+    pub(super) mapped: u64,
 }
 
 impl DeviceUse {
@@ -55,6 +57,7 @@ pub(super) fn count(
                 arena: 0,
                 scratch: 0,
                 capacity: None,
+                mapped: 0,
             });
             uses.len() - 1
         });
@@ -67,6 +70,9 @@ pub(super) fn count(
         let is_weight = index < inventory.weight_count();
         for (device, bytes) in home.bytes(&item.layout)? {
             add(&device, bytes, if is_weight { |used| &mut used.weights } else { |used| &mut used.cache });
+            if home.maps(item) {
+                add(&device, bytes, |used| &mut used.mapped);
+            }
         }
     }
     for memory in plan.memory() {

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 pub const VOCABULARY_LEN: usize = 264;
 pub const END_OF_TURN: u32 = 4;
 const FIRST_BYTE_TOKEN: u32 = 5;
-const WIDTH: usize = 64;
+pub const WIDTH: usize = 64;
 const TEMPLATE: &str =
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}<|im_start|>";
 
