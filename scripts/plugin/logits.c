@@ -1,6 +1,7 @@
 // Runs a model in libllama and writes rows of logits or embeddings: each a 32-bit count and that many floats.
 //
 //     logits MODEL OUTPUT [devices=A,B] [layers=N] [mmap=0] [flash=0] [cache=TYPE] [lora=FILE] [scenario=NAME]
+//         [experts=DEVICE] [hold=1]
 #include <llama.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -119,6 +120,14 @@ static struct llama_model *load(const char *path) {
     struct llama_model_params parameters = llama_model_default_params();
     parameters.devices = devices;
     parameters.n_gpu_layers = atoi(option("layers", "99"));
+    if (option("experts", NULL)) {
+        // As -ts 1,0 -ot exps=DEVICE.
+        static float shares[128] = {1};
+        static struct llama_model_tensor_buft_override overrides[2] = {{.pattern = "exps"}};
+        overrides[0].buft = ggml_backend_dev_buffer_type(ggml_backend_dev_by_name(option("experts", NULL)));
+        parameters.tensor_split = shares;
+        parameters.tensor_buft_overrides = overrides;
+    }
 #ifdef HAS_LLAMA_LOAD_MODE
     parameters.load_mode = atoi(option("mmap", "1")) ? LLAMA_LOAD_MODE_MMAP : LLAMA_LOAD_MODE_NONE;
 #else
@@ -166,6 +175,8 @@ int main(int argc, char **argv) {
     }
     batch = llama_batch_init(256, 0, 1);
     play();
+    // Whoever wants to look at the process has until standard input ends.
+    if (option("hold", NULL)) REQUIRE(puts("ready") >= 0 && fflush(stdout) == 0 && getchar() == EOF);
     llama_batch_free(batch);
     llama_free(context);
     llama_model_free(model);

@@ -33,10 +33,13 @@ pub(crate) enum Command {
     Check(check::Args),
     /// List the keys of a GGUF file
     Metadata(metadata::Args),
-    /// Print the commands that run llama.cpp on Axletree
+    /// Put Axletree into llama.cpp, Ollama and other ggml programs
     Plugin(plugin::Args),
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
+    /// Say whether the ggml program in a folder would use Axletree, which runs that program's libraries
+    #[command(hide = true)]
+    ProbeHost { folder: PathBuf },
     /// Load one library, in order to see whether it crashes or hangs
     #[command(hide = true)]
     Probe { library: PathBuf },

@@ -12,6 +12,9 @@ mod export;
 mod import;
 mod ops;
 
+#[cfg(unix)]
+#[doc(hidden)]
+pub use export::cpu::{as_cpu_backend, inspect as inspect_cpu_host};
 #[doc(hidden)]
 pub use export::initialize;
 #[cfg(unix)]

@@ -23,3 +23,13 @@ pub use plugins::Plugins;
 pub fn on_fatal_error(hook: impl Fn(&axletree_core::Error) + Send + Sync + 'static) {
     stock::on_fatal_error(hook);
 }
+
+/// For the `axletree` command, and no part of the stable interface: the stock CPU library that would stand behind
+/// ours in a ggml program's folder, or why the program would not use ours. The folder's libraries are run.
+#[doc(hidden)]
+pub fn inspect_cpu_host(
+    folder: &std::path::Path,
+    cpu: &axletree_core::Device,
+) -> axletree_core::Result<std::path::PathBuf> {
+    stock::inspect_cpu_host(folder, cpu)
+}

@@ -37,6 +37,7 @@ impl Family {
             return Some(Family::Axletree(name.into()));
         }
         match name_after("ggml")? {
+            _ if stem.starts_with(b"ggml-cpu-axletree") => Some(Family::LlamaPlugin),
             b"base" => None,
             b"axletree" => Some(Family::LlamaPlugin),
             name => Some(
@@ -59,6 +60,7 @@ mod tests {
         assert_eq!(family("/a/libggml-cpu-haswell.so"), family("libggml-cpu.so"));
         assert_eq!(family("libaxletree-acme-v2.so"), family("libaxletree_acme.so"));
         assert_eq!(family("libggml_axletree.so"), Some(Family::LlamaPlugin));
+        assert_eq!(family("libggml-cpu-axletree.so"), Some(Family::LlamaPlugin));
         for name in ["libggml.so", "libggml-base.so", "libggml-cpu.so.0", "libaxletree.so", "libllama.so", "/", ""] {
             assert_eq!(family(name), None, "{name}");
         }

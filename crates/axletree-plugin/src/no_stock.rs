@@ -1,9 +1,9 @@
 //! What stands for ggml's stock backends on the systems where they cannot be loaded.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 pub(crate) use axletree_abi::Imported as StockBackend;
-use axletree_core::{Error, ErrorKind, Result};
+use axletree_core::{Device, Error, ErrorKind, Result};
 
 pub(crate) enum StockLibrary {}
 
@@ -26,3 +26,7 @@ impl StockLibrary {
 }
 
 pub(crate) fn on_fatal_error(_: impl Fn(&Error)) {}
+
+pub(crate) fn inspect_cpu_host(_: &Path, _: &Device) -> Result<PathBuf> {
+    Err(Error::new(ErrorKind::Unsupported, "Axletree is a ggml program's CPU backend only on Unix"))
+}

@@ -1,3 +1,3 @@
 //! ggml's stock backends, on the systems where they can be loaded.
 
-pub(crate) use axletree_ggml::{StockBackend, StockLibrary, on_fatal_error};
+pub(crate) use axletree_ggml::{StockBackend, StockLibrary, inspect_cpu_host, on_fatal_error};

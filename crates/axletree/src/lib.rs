@@ -59,6 +59,8 @@ pub mod llm {
 pub mod plugin {
     use std::sync::LazyLock;
 
+    #[doc(hidden)]
+    pub use axletree_plugin::inspect_cpu_host;
     pub use axletree_plugin::{Candidate, Fate, Plugins, on_fatal_error};
 
     /// What the default [`registry`](crate::registry) loads: where it looked, and what became of each library.

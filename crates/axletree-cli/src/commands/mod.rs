@@ -3,6 +3,7 @@
 pub(crate) mod bench;
 pub(crate) mod check;
 pub(crate) mod devices;
+pub(crate) mod install;
 pub(crate) mod metadata;
 pub(crate) mod perplexity;
 pub(crate) mod plan;
@@ -24,6 +25,7 @@ pub(crate) fn dispatch(Cli { command, backends }: Cli, cancel: &Cancel) -> Resul
             | Command::Completions { .. }
             | Command::Probe { .. }
             | Command::Render
+            | Command::ProbeHost { .. }
     ) {
         backends.load(cancel)?;
     }
@@ -38,6 +40,7 @@ pub(crate) fn dispatch(Cli { command, backends }: Cli, cancel: &Cancel) -> Resul
         Command::Plugin(args) => plugin::run(&args),
         Command::Probe { library } => crate::probe::child(&library),
         Command::Render => crate::template::child(),
+        Command::ProbeHost { folder } => install::probe(&folder),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "axletree", &mut script);

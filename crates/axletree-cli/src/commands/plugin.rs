@@ -2,22 +2,54 @@
 
 use std::path::{Path, PathBuf};
 
+use super::install;
 use crate::failure::{Failure, Result};
 use crate::output::print;
 
 const FILE: &str = "libggml-axletree.so";
 
 #[derive(Debug, clap::Args)]
+#[command(args_conflicts_with_subcommands = true)]
 pub(crate) struct Args {
-    /// The plugin file [default: libggml-axletree.so beside this program]
+    #[command(subcommand)]
+    action: Option<Action>,
+    /// The plugin file, for the commands that add it as a device [default: libggml-axletree.so beside this program]
     file: Option<PathBuf>,
+}
+
+#[derive(Debug, clap::Subcommand)]
+enum Action {
+    /// Make Axletree a program's CPU backend, by adding one file to its folder
+    Install {
+        /// The program's folder. Without it, the programs found on this machine are listed
+        folder: Option<PathBuf>,
+        /// The plugin file [default: libggml-axletree.so beside this program]
+        #[arg(long)]
+        file: Option<PathBuf>,
+    },
+    /// Remove that file
+    Uninstall {
+        /// The program's folder. Without it, the programs found on this machine are listed
+        folder: Option<PathBuf>,
+    },
 }
 
 pub(crate) fn run(args: &Args) -> Result {
     if cfg!(not(unix)) {
         return Err(Failure::Error("the llama.cpp plugin is built only for Linux and macOS".into()));
     }
-    let file = match &args.file {
+    match &args.action {
+        Some(Action::Install { folder: Some(folder), file }) => {
+            install::install(&plugin_file(file.as_deref())?, folder)
+        }
+        Some(Action::Uninstall { folder: Some(folder) }) => install::uninstall(folder),
+        Some(_) => install::list(),
+        None => print(instructions(&plugin_file(args.file.as_deref())?, &device_names())?),
+    }
+}
+
+fn plugin_file(named: Option<&Path>) -> Result<PathBuf> {
+    let file = match named {
         Some(file) => std::path::absolute(file)?,
         None => std::env::current_exe()?.with_file_name(FILE),
     };
@@ -27,11 +59,15 @@ pub(crate) fn run(args: &Args) -> Result {
             file.display()
         )));
     }
+    Ok(file)
+}
+
+fn device_names() -> Vec<String> {
     let names = axletree::new_registry().ranked().into_iter().map(|device| match device.name() {
         "CPU" => "Axletree".into(),
         name => format!("Axletree-{name}"),
     });
-    print(instructions(&file, &names.collect::<Vec<String>>())?)
+    names.collect()
 }
 
 fn instructions(file: &Path, devices: &[String]) -> Result<String> {
@@ -43,7 +79,9 @@ fn instructions(file: &Path, devices: &[String]) -> Result<String> {
     let devices = devices.join(", ");
     Ok(format!(
         "\
-# llama.cpp. Most tools ignore the variable unless a device is named, so keep -dev.
+# Ollama, node-llama-cpp and llama.cpp's own downloads need no flag after `axletree plugin install FOLDER`.
+
+# Any other llama.cpp. Most tools ignore the variable unless a device is named, so keep -dev.
 # Devices: {devices}
 export GGML_BACKEND_PATH='{shell_path}'
 llama-server -dev {best} -m MODEL.gguf
@@ -76,7 +114,9 @@ mod tests {
 
     #[test]
     fn a_missing_file_gets_one_line_with_the_remedy() {
-        let Err(Failure::Error(message)) = run(&Args { file: Some("absent.so".into()) }) else { panic!() };
+        let Err(Failure::Error(message)) = run(&Args { action: None, file: Some("absent.so".into()) }) else {
+            panic!()
+        };
         assert!(message.contains("cargo build --release") && !message.contains('\n'), "{message}");
     }
 }

@@ -5,6 +5,7 @@ use std::ffi::c_int;
 use super::{Host, Tensor, Word};
 
 /// A graph, or a slice of one, that the host owns. From 0.10 on a 64-bit identifier follows these fields.
+#[derive(Clone, Copy)]
 #[repr(C)]
 pub(super) struct Header {
     /// 0 in a slice.
@@ -65,6 +66,15 @@ impl<'a> Graph<'a> {
             // SAFETY: the caller vouches for the graph, and the host's header has been measured.
             unsafe { pointer.cast::<Header>().add(1).cast::<u64>().cast_mut().write(identifier) }
         }
+    }
+
+    /// Calls `work` with a slice of this graph that has these nodes, and no identifier.
+    pub(crate) fn with_nodes<T>(&self, nodes: &[&Tensor], work: impl FnOnce(Word) -> T) -> T {
+        #[repr(C)]
+        struct Slice(Header, u64);
+        let (node_count, nodes) = (nodes.len() as c_int, nodes.as_ptr().cast_mut().cast());
+        let mut slice = Slice(Header { capacity: 0, node_count, leaf_count: 0, nodes, ..*self.header }, 0);
+        work((&raw mut slice).cast_const().cast())
     }
 
     pub(crate) fn nodes(&self) -> &'a [&'a Tensor] {

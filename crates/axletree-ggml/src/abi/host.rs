@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 
 use axletree_core::{DType, Error, ErrorKind, Result};
 
-use super::measure::Geometry;
+use super::measure::{Geometry, OLLAMA_DEVICE_SLOTS};
 use super::{BufferFields, BufferTable, Library, Tensor, Word};
 
 /// `enum ggml_log_level`
@@ -16,9 +16,40 @@ pub(crate) enum Level {
     Error = 4,
 }
 
+/// Each field is the function of its name with `ggml_` before it.
+macro_rules! calls {
+    ($($(#[$condition:meta])? $name:ident($($argument:ty),*) $(-> $result:ty)?;)*) => {
+        /// What it takes to drive the host's own CPU backend.
+        pub(crate) struct Calls {
+            $($(#[$condition])? pub(crate) $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
+        }
+
+        impl Calls {
+            unsafe fn new(library: &Library) -> Result<Calls> {
+                // SAFETY: these are ggml's declarations.
+                unsafe { Ok(Calls { $($(#[$condition])? $name: library.function(concat!("ggml_", stringify!($name)))?,)* }) }
+            }
+        }
+    };
+}
+
+calls! {
+    #[cfg(unix)] backend_reg_dev_count(Word) -> usize;
+    #[cfg(unix)] backend_reg_dev_get(Word, usize) -> Word;
+    backend_reg_get_proc_address(Word, *const c_char) -> Word;
+    backend_dev_backend_reg(Word) -> Word;
+    backend_dev_supports_op(Word, &Tensor) -> bool;
+    backend_dev_init(Word, *const c_char) -> Word;
+    backend_buft_is_host(Word) -> bool;
+    backend_buffer_get_base(Word) -> *mut u8;
+    backend_graph_compute(Word, Word) -> c_int;
+    backend_free(Word);
+}
+
 /// A ggml whose layout is known.
 pub(crate) struct Host {
     pub(crate) geometry: Geometry,
+    pub(crate) calls: Calls,
     version: String,
     /// Filled as ids are seen, because the host's tables have no bounds checks.
     dtypes: [OnceLock<Option<DType>>; 64],
@@ -31,7 +62,7 @@ pub(crate) struct Host {
     synchronize_event: unsafe extern "C" fn(Word),
     /// Takes a table by value, so its type depends on the geometry.
     new_buffer: unsafe extern "C" fn(),
-    _library: Library,
+    library: Library,
 }
 
 impl Host {
@@ -45,6 +76,7 @@ impl Host {
             let unknown = |error: Error| error.context(format_args!("ggml {version} is not one that Axletree knows"));
             Ok(Host {
                 geometry: Geometry::measure(&library).map_err(unknown)?,
+                calls: Calls::new(&library).map_err(unknown)?,
                 dtypes: std::array::from_fn(|_| OnceLock::new()),
                 describe_op: library.function("ggml_op_desc").map_err(unknown)?,
                 type_name: library.function("ggml_type_name").map_err(unknown)?,
@@ -55,7 +87,7 @@ impl Host {
                 synchronize_event: library.function("ggml_backend_event_synchronize").map_err(unknown)?,
                 new_buffer: library.function("ggml_backend_buffer_init").map_err(unknown)?,
                 version,
-                _library: library,
+                library,
             })
         }
     }
@@ -67,6 +99,41 @@ impl Host {
     #[cfg(unix)]
     pub(crate) fn api_version(&self) -> c_int {
         self.geometry.api_version
+    }
+
+    /// Whether it is Ollama's patched ggml.
+    pub(crate) fn is_ollama(&self) -> bool {
+        self.geometry.device_slots == OLLAMA_DEVICE_SLOTS
+    }
+
+    /// The device that the host computes on when no other will, if its list of devices can be seen from here.
+    pub(crate) fn cpu_device(&self) -> Option<Word> {
+        // SAFETY: this is ggml's declaration.
+        let device = unsafe {
+            self.library.function::<unsafe extern "C" fn(c_int) -> Word>("ggml_backend_dev_by_type").ok()?(
+                super::device_type::CPU,
+            )
+        };
+        (!device.is_null()).then_some(device)
+    }
+
+    /// # Safety
+    /// `backend` is a stock CPU backend, whose context starts with its count of threads.
+    pub(crate) unsafe fn cpu_threads(&self, backend: Word) -> c_int {
+        // SAFETY: the context follows the measured table and the device.
+        unsafe { backend.cast::<*const c_int>().add(self.geometry.backend_slots + 2).read().read() }
+    }
+
+    /// A function that only some backends have.
+    ///
+    /// # Safety
+    /// `registry` is one of this ggml's registries, and `F` is the type of a pointer to the function.
+    pub(crate) unsafe fn extension<F: Copy>(&self, registry: Word, name: &CStr) -> Option<F> {
+        // SAFETY: the caller vouches for both.
+        unsafe {
+            let address = (self.calls.backend_reg_get_proc_address)(registry, name.as_ptr());
+            (!address.is_null()).then(|| std::mem::transmute_copy(&address))
+        }
     }
 
     pub(crate) fn is_same_as(&self, other: &Host) -> bool {

@@ -24,13 +24,25 @@ impl Library {
         Library(file_holding(code).and_then(reopen).unwrap_or_else(system::Library::this))
     }
 
+    /// # Safety
+    /// Loading runs the file's code.
+    pub(crate) unsafe fn open(path: &Path) -> Result<Library> {
+        // SAFETY: the caller vouches for the file.
+        unsafe { Library::open_with(path, 0) }
+    }
+
     /// Loads a file that is never unloaded, since ggml leaves threads and a terminate handler behind.
     ///
     /// # Safety
     /// Loading runs the file's code.
     pub(crate) unsafe fn open_for_good(path: &Path) -> Result<Library> {
         // SAFETY: the caller vouches for the file.
-        unsafe { system::Library::open(Some(path), libc::RTLD_NOW | libc::RTLD_LOCAL | libc::RTLD_NODELETE) }
+        unsafe { Library::open_with(path, libc::RTLD_NODELETE) }
+    }
+
+    unsafe fn open_with(path: &Path, flags: std::ffi::c_int) -> Result<Library> {
+        // SAFETY: the caller vouches for the file.
+        unsafe { system::Library::open(Some(path), libc::RTLD_NOW | libc::RTLD_LOCAL | flags) }
             .map(Library)
             .map_err(|error| Error::new(ErrorKind::Io, error))
     }
@@ -43,7 +55,7 @@ impl Library {
 }
 
 #[cfg(unix)]
-fn file_holding(code: *const c_void) -> Option<PathBuf> {
+pub(crate) fn file_holding(code: *const c_void) -> Option<PathBuf> {
     use std::ffi::{CStr, OsStr};
     use std::os::unix::ffi::OsStrExt;
 

@@ -14,7 +14,8 @@ use super::{ContextParameters, Library, Word};
 /// The sizes, in slots, of the host's tables that vary, and what else differs between versions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Geometry {
-    pub(super) api_version: c_int,
+    pub(crate) api_version: c_int,
+    pub(super) device_slots: usize,
     pub(super) buffer_type_slots: usize,
     pub(super) buffer_slots: usize,
     pub(super) backend_slots: usize,
@@ -24,6 +25,12 @@ pub(crate) struct Geometry {
 }
 
 const DECOY_WORDS: usize = 32;
+pub(super) const OLLAMA_DEVICE_SLOTS: usize = 16;
+
+/// Where `graph_compute` lies in a backend, whose first word is not a slot.
+pub(super) fn compute_word(backend_slots: usize) -> usize {
+    if backend_slots == 16 { 13 } else { 11 }
+}
 
 impl Geometry {
     /// # Safety
@@ -33,27 +40,41 @@ impl Geometry {
         unsafe {
             let tensor = library.function::<unsafe extern "C" fn() -> usize>("ggml_tensor_overhead")?();
             expect("a tensor's size", tensor, &[368])?;
-            expect("the device table's size", field_read_by(library, "ggml_backend_dev_backend_reg")?, &[15])?;
+            let device_slots = field_read_by(library, "ggml_backend_dev_backend_reg")?;
+            // Ollama appends a slot to this table and to the buffer type's, and three to the backend's.
+            let is_ollama = library.has("ggml_backend_dev_reset");
+            expect("the device table's size", device_slots, if is_ollama { &[OLLAMA_DEVICE_SLOTS] } else { &[15] })?;
             let size = |what, accessor, fields_between: usize, known: &[usize]| {
                 expect(what, field_read_by(library, accessor)?.saturating_sub(fields_between), known)
             };
-            let buffer_type_slots = size("the buffer type table's size", "ggml_backend_buft_get_device", 0, &[6, 8])?;
+            let buffer_type_slots = size(
+                "the buffer type table's size",
+                "ggml_backend_buft_get_device",
+                0,
+                if is_ollama { &[7] } else { &[6, 8] },
+            )?;
             let buffer_slots = size("the buffer table's size", "ggml_backend_buffer_get_size", 2, &[9, 11, 14])?;
-            let backend_slots = size("the backend table's size", "ggml_backend_get_device", 1, &[14, 16])?;
+            let backend_slots = size(
+                "the backend table's size",
+                "ggml_backend_get_device",
+                1,
+                if is_ollama { &[17] } else { &[14, 16] },
+            )?;
 
             // Tables of a known size could still be in another order.
             let slot = |caller, known| expect(&format!("{caller}'s slot"), slot_called_by(library, caller)?, &[known]);
-            slot("ggml_backend_buft_get_alignment", if buffer_type_slots == 6 { 2 } else { 3 })?;
-            slot("ggml_backend_buft_is_host", buffer_type_slots - 1)?;
+            slot("ggml_backend_buft_get_alignment", if buffer_type_slots == 8 { 3 } else { 2 })?;
+            slot("ggml_backend_buft_is_host", if buffer_type_slots == 8 { 7 } else { 5 })?;
             slot("ggml_backend_buffer_init_tensor", 2)?;
             slot("ggml_backend_buffer_reset", if buffer_slots == 9 { 8 } else { 10 })?;
-            slot("ggml_backend_graph_compute_async", backend_slots - 3)?;
+            slot("ggml_backend_graph_compute_async", compute_word(backend_slots))?;
             slot("ggml_backend_dev_supports_op", 9)?;
 
-            let api_version = registered_api_version(library).unwrap_or(if buffer_type_slots == 6 { 2 } else { 3 });
+            let api_version = registered_api_version(library).unwrap_or(if buffer_type_slots == 8 { 3 } else { 2 });
             expect("the backend API version", api_version as usize, &[2, 3])?;
             Ok(Geometry {
                 api_version,
+                device_slots,
                 buffer_type_slots,
                 buffer_slots,
                 backend_slots,

@@ -10,12 +10,16 @@ mod tensor;
 use std::ffi::{c_char, c_int, c_void};
 
 pub(crate) use graph::Graph;
-#[cfg(unix)]
-pub(crate) use host::text;
 pub(crate) use host::{Host, Level};
 pub(crate) use library::Library;
 pub(crate) use tables::{BackendTable, BufferTable, BufferTypeTable, DeviceTable, RegistryTable, Words};
 pub(crate) use tensor::{MAX_SOURCES, PARAMETER_WORDS, Tensor};
+#[cfg(unix)]
+pub(crate) use {
+    host::text,
+    library::file_holding,
+    tables::{CpuBackendTable, CpuDeviceTable},
+};
 
 /// One pointer-sized field of a host object.
 pub(crate) type Word = *const c_void;
@@ -32,7 +36,6 @@ pub(crate) enum Status {
 
 /// `enum ggml_backend_dev_type`
 pub(crate) mod device_type {
-    #[cfg(unix)]
     pub(crate) const CPU: i32 = 0;
     pub(crate) const GPU: i32 = 1;
     pub(crate) const INTEGRATED_GPU: i32 = 2;
@@ -90,6 +93,10 @@ impl BufferFields {
     /// Whether the graph allocator owns the buffer, and so reuses the memory of every tensor that is no output.
     pub(crate) fn is_arena(&self) -> bool {
         self.usage == 2
+    }
+
+    pub(crate) fn holds_weights(&self) -> bool {
+        self.usage == 1
     }
 }
 

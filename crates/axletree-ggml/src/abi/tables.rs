@@ -3,14 +3,14 @@
 use std::ptr::null;
 
 use super::Word;
-use super::measure::Geometry;
+use super::measure::{Geometry, compute_word};
 
 /// The words of a host object, with room for the largest.
 #[repr(C)]
 pub(crate) struct Words([Word; 20]);
 
 impl Words {
-    /// Null words, but for runs that start at the given indices.
+    /// Null words, but for runs that start at the given indices. A later run replaces an earlier one.
     fn of(runs: &[(usize, &[Word])]) -> Words {
         let mut words = [null(); 20];
         runs.iter().for_each(|&(start, run)| words[start..start + run.len()].copy_from_slice(run));
@@ -36,9 +36,9 @@ pub(crate) struct RegistryTable {
 }
 
 impl RegistryTable {
-    pub(crate) fn words(&self, geometry: &Geometry) -> Words {
+    pub(crate) fn words(&self, api_version: std::ffi::c_int) -> Words {
         // An `int` and its padding, on a little-endian machine.
-        let version = std::ptr::without_provenance(geometry.api_version as usize);
+        let version = std::ptr::without_provenance(api_version as usize);
         Words::of(&[(0, &[version, self.name, self.device_count, self.device, self.extension])])
     }
 }
@@ -53,6 +53,7 @@ pub(crate) struct DeviceTable {
     pub(crate) open: Word,
     pub(crate) buffer_type: Word,
     pub(crate) pinned_buffer_type: Word,
+    pub(crate) wrap: Word,
     pub(crate) supports_op: Word,
     pub(crate) supports_buffer_type: Word,
     pub(crate) offloads_op: Word,
@@ -66,7 +67,7 @@ impl DeviceTable {
     pub(crate) fn words(&self) -> Words {
         Words::of(&[
             (0, &[self.name, self.description, self.memory, self.device_type, self.properties, self.open]),
-            (6, &[self.buffer_type, self.pinned_buffer_type]),
+            (6, &[self.buffer_type, self.pinned_buffer_type, self.wrap]),
             (9, &[self.supports_op, self.supports_buffer_type, self.offloads_op]),
             (12, &[self.new_event, self.free_event, self.synchronize_event, self.registry]),
         ])
@@ -89,8 +90,9 @@ impl BufferTypeTable {
         let slots = geometry.buffer_type_slots;
         Words::of(&[
             (0, &[self.name, self.allocate]),
-            (if slots == 6 { 2 } else { 3 }, &[self.alignment, self.max_size, self.tensor_size]),
-            (slots - 1, &[self.is_host, self.device]),
+            (if slots == 8 { 3 } else { 2 }, &[self.alignment, self.max_size, self.tensor_size]),
+            (if slots == 8 { 7 } else { 5 }, &[self.is_host]),
+            (slots, &[self.device]),
         ])
     }
 }
@@ -133,7 +135,62 @@ impl BackendTable {
         let slots = geometry.backend_slots;
         Words::of(&[
             (0, &[self.guid.as_ptr().cast(), self.name, self.free]),
-            (slots - 3, &[self.compute, self.record_event, self.wait_for_event, self.optimize, self.device]),
+            (compute_word(slots), &[self.compute, self.record_event, self.wait_for_event, self.optimize, self.device]),
+        ])
+    }
+}
+
+/// What we replace in a copy of the stock CPU device.
+#[cfg(unix)]
+pub(crate) struct CpuDeviceTable {
+    pub(crate) open: Word,
+    pub(crate) supports_op: Word,
+    pub(crate) supports_buffer_type: Word,
+    pub(crate) registry: Word,
+}
+
+#[cfg(unix)]
+impl CpuDeviceTable {
+    /// # Safety
+    /// `stock` is a device of a host with this geometry.
+    pub(crate) unsafe fn over(&self, stock: Word, geometry: &Geometry) -> Words {
+        let slots = geometry.device_slots;
+        // SAFETY: its table is followed by its registry and its context.
+        let stock = unsafe { std::slice::from_raw_parts(stock.cast(), slots + 2) };
+        Words::of(&[
+            (0, stock),
+            (5, &[self.open]),
+            (9, &[self.supports_op, self.supports_buffer_type]),
+            (slots, &[self.registry]),
+        ])
+    }
+}
+
+/// What we replace in a copy of a stock CPU backend.
+#[cfg(unix)]
+pub(crate) struct CpuBackendTable {
+    pub(crate) free: Word,
+    pub(crate) new_plan: Word,
+    pub(crate) free_plan: Word,
+    pub(crate) compute: Word,
+    pub(crate) optimize: Word,
+    pub(crate) device: Word,
+}
+
+#[cfg(unix)]
+impl CpuBackendTable {
+    /// # Safety
+    /// `stock` is a backend of a host with this geometry.
+    pub(crate) unsafe fn over(&self, stock: Word, geometry: &Geometry) -> Words {
+        let (slots, compute) = (geometry.backend_slots, compute_word(geometry.backend_slots));
+        // SAFETY: its table lies between its identity and its device and context.
+        let stock = unsafe { std::slice::from_raw_parts(stock.cast(), slots + 3) };
+        Words::of(&[
+            (0, stock),
+            (2, &[self.free]),
+            (compute - 4, &[self.new_plan, self.free_plan, null(), self.compute, self.compute]),
+            (compute + 3, &[self.optimize]),
+            (slots + 1, &[self.device]),
         ])
     }
 }

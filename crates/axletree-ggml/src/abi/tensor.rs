@@ -10,6 +10,7 @@ pub(crate) const MAX_SOURCES: usize = 10;
 pub(crate) const PARAMETER_WORDS: usize = 16;
 
 /// A tensor that the host owns. Whoever makes a reference to one vouches for the tensors that it points to.
+#[derive(Clone)]
 #[repr(C)]
 pub(crate) struct Tensor {
     pub(crate) type_id: u32,
@@ -61,6 +62,16 @@ impl Tensor {
         (self.view_source, self.view_offset, self.buffer, self.data) = (root, offset, std::ptr::null(), 0);
     }
 
+    /// A copy whose values lie at this address, in no buffer.
+    pub(crate) fn moved_to(&self, data: usize) -> Tensor {
+        Tensor { data, buffer: std::ptr::null(), view_source: std::ptr::null(), view_offset: 0, ..self.clone() }
+    }
+
+    /// The source must outlive every use of this tensor.
+    pub(crate) fn set_source(&mut self, index: usize, source: &Tensor) {
+        self.sources[index] = source;
+    }
+
     pub(crate) fn is_view(&self) -> bool {
         !self.view_source.is_null()
     }
@@ -98,10 +109,6 @@ impl Tensor {
         tensor.strides = std::array::from_fn(|axis| 4 * shape[..axis].iter().product::<i64>() as usize);
         sources.iter().enumerate().for_each(|(index, source)| tensor.set_source(index, source));
         tensor
-    }
-
-    pub(crate) fn set_source(&mut self, index: usize, source: &Tensor) {
-        self.sources[index] = source;
     }
 
     pub(crate) fn view_of(&mut self, root: &Tensor) -> &mut Tensor {

@@ -1,12 +1,18 @@
 //! `ggml_backend_buffer_i`.
 
+use std::collections::HashSet;
 use std::ffi::c_void;
-use std::sync::{Arc, OnceLock};
+use std::ptr::NonNull;
+use std::sync::{Arc, Mutex, Once, OnceLock};
 
-use axletree_core::{Buffer, DType, Error, ErrorKind, Layout, Result};
+use axletree_core::{Buffer, DType, Error, ErrorKind, HostMemory, Layout, Result};
 
-use super::{buffer_type, device, host, logged, release};
-use crate::abi::{BufferTable, Tensor, Word};
+use super::buffer_type::{self, Role};
+use super::{device, host, lock, log, logged, pages, release, repacks};
+use crate::abi::{BufferTable, Level, Tensor, Word};
+
+/// A mapped file is copied, and given back, this many bytes at a time.
+const CHUNK: usize = 4 << 20;
 
 /// What lies behind one of the host's buffer objects.
 pub(super) struct Memory {
@@ -17,13 +23,29 @@ pub(super) struct Memory {
     base: usize,
     /// The host's reads and writes have no status, so their failure is kept to fail every later graph.
     failure: OnceLock<Error>,
+    /// The stacks of experts that have been repacked in plain memory.
+    experts: Mutex<HashSet<Layout>>,
+    /// Whether weights have been copied here, and whether locking them has been seen to.
+    has_weights: OnceLock<()>,
+    locked: Once,
 }
 
 pub(super) fn allocate(buffer_type: &'static buffer_type::Exported, size: usize) -> Result<Word> {
-    let words = Layout::new(DType::I32, &[size.div_ceil(4)])?;
-    let bytes = buffer_type.memory.allocate(words.size())?.tensor(words)?;
-    let base = match bytes.buffer().host_memory() {
-        Some(memory) if buffer_type::is_host(buffer_type) => memory.as_ptr().expose_provenance(),
+    export(buffer_type, buffer_type.memory.allocate(size.div_ceil(4).saturating_mul(4))?, size)
+}
+
+/// # Safety
+/// The `size` bytes at `start` outlive the buffer.
+pub(super) unsafe fn wrap(buffer_type: &'static buffer_type::Exported, start: *mut u8, size: usize) -> Result<Word> {
+    let start = NonNull::new(start).ok_or_else(|| Error::new(ErrorKind::InvalidInput, "the host's memory is null"))?;
+    // SAFETY: the caller vouches for the bytes.
+    export(buffer_type, buffer_type.memory.import(unsafe { HostMemory::from_raw(start, size, ()) })?, size)
+}
+
+fn export(buffer_type: &'static buffer_type::Exported, buffer: Buffer, size: usize) -> Result<Word> {
+    let bytes = buffer.tensor(Layout::new(DType::I32, &[buffer.size() / 4])?)?;
+    let base = match buffer.host_memory() {
+        Some(memory) if buffer_type.memory.info().is_host => memory.as_ptr().expose_provenance(),
         _ => buffer_type::alignment(buffer_type).max(4096),
     };
     let table = BufferTable {
@@ -35,7 +57,15 @@ pub(super) fn allocate(buffer_type: &'static buffer_type::Exported, size: usize)
         copy: copy as Word,
         clear: clear as Word,
     };
-    let memory = Arc::into_raw(Arc::new(Memory { buffer_type, bytes, base, failure: OnceLock::new() }));
+    let memory = Arc::into_raw(Arc::new(Memory {
+        buffer_type,
+        bytes,
+        base,
+        failure: OnceLock::new(),
+        experts: Mutex::default(),
+        has_weights: OnceLock::new(),
+        locked: Once::new(),
+    }));
     Ok(host().new_buffer(buffer_type.as_word(), &table, memory.cast(), size))
 }
 
@@ -70,7 +100,43 @@ impl Memory {
     }
 
     pub(super) fn layout(&self, tensor: &Tensor) -> Result<Layout> {
-        self.buffer_type.role.layout(tensor, self.offset(tensor)?)
+        self.role_of(tensor).layout(tensor, self.offset(tensor)?)
+    }
+
+    pub(super) fn role_of(&self, tensor: &Tensor) -> Role {
+        let is_repacked = self.as_experts(tensor).is_some_and(|experts| lock(&self.experts).contains(&experts));
+        if is_repacked { Role::Weights } else { self.buffer_type.role }
+    }
+
+    /// `-ot exps=Axletree` can name only the plain type. Nothing but a matmul's weights is a stack of quantized matrices.
+    fn as_experts(&self, tensor: &Tensor) -> Option<Layout> {
+        let root = Some(tensor.root()).filter(|root| root.shape[2] > 1 && self.buffer_type.role == Role::Plain)?;
+        let experts = Role::Weights.weights(root).filter(|experts| experts.dtype().is_quantized())?;
+        experts
+            .at(self.offset(root).ok()?)
+            .ok()
+            .filter(|_| self.buffer_type.memory.padded_size(&experts) == experts.size())
+    }
+
+    /// Notes that the model loader is about to store this many bytes of a tensor.
+    fn expect_weights(&self, tensor: &Tensor, size: usize) {
+        self.has_weights.get_or_init(|| ());
+        let repacks = repacks() && self.buffer_type.device.is_cpu() && !tensor.is_view();
+        lock(&self.experts).extend(self.as_experts(tensor).filter(|experts| repacks && experts.size() == size));
+    }
+
+    /// `--mlock` passes over buffers that are not the host's own. It is asked late, when it has locked those.
+    pub(super) fn lock_if_the_host_does(&self) {
+        let Some(bytes) = self.buffer().host_memory().filter(|_| self.has_weights.get().is_some()) else { return };
+        self.locked.call_once(|| {
+            if let Some(Err(error)) = pages::host_locks_memory().then(|| pages::lock(bytes)) {
+                let remedy = "raise `ulimit -l`, or set AXLETREE_REPACK=0";
+                log(
+                    Level::Warning,
+                    format_args!("cannot lock {} bytes of weights in memory ({error}); {remedy}", bytes.size()),
+                );
+            }
+        });
     }
 
     fn offset(&self, tensor: &Tensor) -> Result<usize> {
@@ -80,8 +146,8 @@ impl Memory {
     }
 
     /// One of our tensors that holds the host's, and where in it the host's starts.
-    fn locate(&self, tensor: &Tensor) -> Result<(axletree_core::Tensor, usize)> {
-        match self.buffer_type.role.weights(tensor) {
+    pub(super) fn locate(&self, tensor: &Tensor) -> Result<(axletree_core::Tensor, usize)> {
+        match self.role_of(tensor).weights(tensor) {
             Some(weights) => Ok((self.buffer().tensor(weights.at(self.offset(tensor.root())?)?)?, tensor.view_offset)),
             None => Ok((self.bytes.clone(), self.offset(tensor)?)),
         }
@@ -134,12 +200,28 @@ unsafe extern "C" fn write(buffer: Word, tensor: &Tensor, data: *const u8, offse
     // SAFETY: the host passes our buffer and `size` bytes, never 0.
     unsafe {
         let bytes = || std::slice::from_raw_parts(data, size);
+        let are_weights = host().buffer_fields(buffer).is_some_and(|fields| fields.holds_weights());
+        Memory::behind(buffer).filter(|_| are_weights).inspect(|memory| memory.expect_weights(tensor, size));
         access(buffer, tensor, offset, |holder, offset| {
             // When the stock backend has worked in place in our memory, the scheduler copies the result "back" to
             // where it already lies, or nearly.
             let own = holder.buffer().host_memory().map(|own| own.as_ptr().addr()..own.as_ptr().addr() + own.size());
             if own.is_some_and(|own| own.contains(&data.addr())) {
                 holder.write_at(offset, &Vec::from(bytes()))
+            } else if are_weights
+                && size >= CHUNK / 64
+                && let Some(file) = pages::MappedFile::holding(bytes())
+            {
+                // Backends repack rows in groups, and every group's size divides 64.
+                let rows = if holder.layout().is_weights() { 64 * holder.layout().row_bytes() } else { 1 };
+                let mut chunks = bytes().chunks(CHUNK.next_multiple_of(rows));
+                chunks
+                    .try_fold(offset, |at, chunk| {
+                        holder.write_at(at, chunk)?;
+                        file.release(chunk);
+                        Ok(at + chunk.len())
+                    })
+                    .map(drop)
             } else {
                 holder.write_at(offset, bytes())
             }

@@ -1,7 +1,7 @@
 //! `ggml_backend_buffer_type_i`.
 //!
-//! A device's memory is offered twice. Caches, activations and vectors go in the plain type, which on the CPU the
-//! stock backend can use too, so an op that we decline still runs. Matrices go in an opaque type that repacks them.
+//! A device's memory is offered twice. KV caches, activations and vectors go in the plain type. Matrices go in one
+//! that repacks them.
 
 use std::ffi::{CString, c_char};
 use std::ptr::null;
@@ -41,8 +41,9 @@ impl Role {
     pub(super) fn layout(self, tensor: &Tensor, offset: usize) -> Result<Layout> {
         let plain = tensor.layout(host().dtype(tensor)?, offset)?;
         let Some(weights) = self.weights(tensor) else { return Ok(plain) };
-        if tensor.view_offset == 0 && plain.is_contiguous() && plain.shape() == weights.shape() {
-            return weights.at(offset);
+        // A view may stack the same matrices along the other axis.
+        if plain.is_contiguous() && plain.len() == weights.len() && plain.shape()[..2] == weights.shape()[..2] {
+            return Layout::weights(plain.dtype(), &plain.shape())?.at(offset);
         }
         let message = format_args!("it takes a view of the repacked matrix {}", tensor.root().name());
         Err(Error::new(ErrorKind::Unsupported, message))
@@ -90,6 +91,8 @@ extern "C" fn tensor_size(buffer_type: &Exported, tensor: &Tensor) -> usize {
     padded.ok().flatten().unwrap_or_else(|| host().size_of(tensor))
 }
 
-pub(super) extern "C" fn is_host(buffer_type: &Exported) -> bool {
-    buffer_type.role != Role::Weights && buffer_type.memory.info().is_host
+/// llama.cpp's `--fit` does not count host memory against the device that it belongs to. So the CPU's claims to be none,
+/// provided that it can run declined nodes on the stock backend itself.
+extern "C" fn is_host(buffer_type: &Exported) -> bool {
+    buffer_type.role != Role::Weights && buffer_type.memory.info().is_host && buffer_type.device.stock().is_none()
 }

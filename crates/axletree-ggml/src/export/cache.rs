@@ -22,6 +22,9 @@ const MAX_PATCHED_OPERATIONS: u64 = 1 << 25;
 /// A shorter run of unchanged nodes is quicker to translate with its neighbours than to run apart.
 const MIN_PART_NODES: usize = 12;
 
+/// Runs of a graph's nodes, and whether each stays the same from one graph to the next.
+type Division = Vec<(Range<usize>, bool)>;
+
 /// One stream's translations.
 #[derive(Default)]
 pub(super) struct Cache {
@@ -42,7 +45,7 @@ struct Entry {
     /// One translation, or a patchwork's, in order.
     parts: Arc<[Arc<Translation>]>,
     /// For a patchwork: each part's nodes, and whether they have stayed the same.
-    patchwork: Vec<(Range<usize>, bool)>,
+    patchwork: Division,
 }
 
 impl Entry {
@@ -102,7 +105,7 @@ impl Cache {
 
     /// How to divide the graph that was just described, if it is much like one that was used only once; and the parts
     /// of that one, if it was divided in the same way.
-    fn take_patchwork(&mut self) -> Option<(Vec<Arc<Translation>>, Vec<(Range<usize>, bool)>)> {
+    fn take_patchwork(&mut self) -> Option<(Vec<Arc<Translation>>, Division)> {
         let (new, count) = (&self.description, self.description.ends.len());
         let is_alike = |entry: &Entry| !entry.is_repeated && entry.description.ends.len() == count;
         let fits = |entry: &Entry| {
@@ -134,8 +137,8 @@ impl Cache {
 }
 
 /// Divides nodes into runs that are stable or not, unless fewer than half would be stable.
-fn divide(count: usize, is_same: impl Fn(usize) -> bool) -> Option<Vec<(Range<usize>, bool)>> {
-    let (same, mut parts): (Vec<bool>, Vec<(Range<usize>, bool)>) = ((0..count).map(is_same).collect(), Vec::new());
+fn divide(count: usize, is_same: impl Fn(usize) -> bool) -> Option<Division> {
+    let (same, mut parts): (Vec<bool>, Division) = ((0..count).map(is_same).collect(), Vec::new());
     for run in same.chunk_by(PartialEq::eq) {
         let (start, is_stable) =
             (parts.last().map_or(0, |(nodes, _)| nodes.end), run[0] && run.len() >= MIN_PART_NODES);

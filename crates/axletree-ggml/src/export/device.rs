@@ -7,9 +7,11 @@ use std::sync::{Mutex, OnceLock};
 
 use axletree_core::{Device, DeviceKind, Error, ErrorKind, Operand, Result, Support};
 
+use super::buffer::{self, Memory};
 use super::buffer_type::{self, Role};
 use super::cache::Caches;
-use super::{Object, c_string, caught, event, host, lock, log, logged, stream};
+use super::stock::StockDevice;
+use super::{Object, c_string, caught, event, host, lock, log, logged, repacks, stream};
 use crate::abi::{DeviceProperties, DeviceTable, Level, Tensor, Word, device_type};
 use crate::ops::{self, Expansion};
 
@@ -22,6 +24,9 @@ pub(super) struct State {
     pub(super) c_name: CString,
     description: CString,
     physical_id: Option<CString>,
+    /// Whether it is the host's CPU backend, rather than a device beside that.
+    pub(super) is_host_cpu: bool,
+    stock: OnceLock<Option<StockDevice>>,
     buffer_types: OnceLock<BufferTypes>,
     pub(super) caches: Caches,
     /// The kinds of node whose refusal has been logged.
@@ -45,6 +50,7 @@ pub(super) fn export(registry: Word, device: Device) -> &'static Exported {
         open: stream::open as Word,
         buffer_type: plain_buffer_type as Word,
         pinned_buffer_type: pinned_buffer_type as Word,
+        wrap: wrap as Word,
         supports_op: supports_op as Word,
         supports_buffer_type: supports_buffer_type as Word,
         offloads_op: offloads_op as Word,
@@ -53,18 +59,31 @@ pub(super) fn export(registry: Word, device: Device) -> &'static Exported {
         synchronize_event: event::synchronize as Word,
         registry,
     };
-    let info = device.info();
-    let name = if info.name == "CPU" { CPU_NAME.into() } else { format!("{CPU_NAME}-{}", info.name) };
-    let state = State {
-        c_name: c_string(&name),
-        description: c_string(&info.description),
-        physical_id: info.physical_id.as_ref().filter(|id| !id.is_empty()).map(|id| c_string(&id.to_lowercase())),
-        buffer_types: OnceLock::new(),
-        caches: Caches::default(),
-        reported: Mutex::default(),
-        device,
-    };
-    Box::leak(Object::new(table.words(), state))
+    Box::leak(Object::new(table.words(), State::new(device, OnceLock::new())))
+}
+
+/// The words are those of the host's CPU device.
+#[cfg(unix)]
+pub(super) fn export_as_cpu(words: crate::abi::Words, device: Device, stock: StockDevice) -> &'static Exported {
+    Box::leak(Object::new(words, State::new(device, OnceLock::from(Some(stock)))))
+}
+
+impl State {
+    fn new(device: Device, stock: OnceLock<Option<StockDevice>>) -> State {
+        let info = device.info();
+        let name = if info.name == "CPU" { CPU_NAME.into() } else { format!("{CPU_NAME}-{}", info.name) };
+        State {
+            c_name: c_string(&name),
+            description: c_string(&info.description),
+            physical_id: info.physical_id.as_ref().filter(|id| !id.is_empty()).map(|id| c_string(&id.to_lowercase())),
+            is_host_cpu: stock.get().is_some(),
+            stock,
+            buffer_types: OnceLock::new(),
+            caches: Caches::default(),
+            reported: Mutex::default(),
+            device,
+        }
+    }
 }
 
 impl Exported {
@@ -72,12 +91,26 @@ impl Exported {
         self.c_name.to_str().unwrap_or(CPU_NAME)
     }
 
+    /// Whether it is our CPU backend, in memory that the stock one can address.
+    pub(super) fn is_cpu(&self) -> bool {
+        self.device.name() == "CPU" && self.device.buffer_type().info().is_host
+    }
+
+    /// The CPU backend that runs what this one declines. Hosts register theirs last, so it is looked for late.
+    pub(super) fn stock(&self) -> Option<StockDevice> {
+        *self.stock.get_or_init(|| self.is_cpu().then(|| host().cpu_device().map(StockDevice))?)
+    }
+
+    pub(super) fn can_leave_to_stock(&self, node: &Tensor) -> bool {
+        self.stock().is_some_and(|stock| stock.supports(node))
+    }
+
     fn buffer_types(&'static self) -> &'static BufferTypes {
         self.buffer_types.get_or_init(|| {
             let own = |role| buffer_type::export(self, self.device.buffer_type(), role);
             BufferTypes {
                 plain: own(Role::Plain),
-                extra: [Some(own(Role::Weights)), None],
+                extra: [repacks().then(|| own(Role::Weights)), None],
                 pinned: self.device.pinned_buffer_type().map(|pinned| buffer_type::export(self, pinned, Role::Pinned)),
             }
         })
@@ -91,7 +124,21 @@ impl Exported {
 
     /// Tensors elsewhere will be copied to plain memory before they are used.
     fn role_of(&'static self, tensor: &Tensor) -> Option<Role> {
-        Some(self.own_buffer_type(host().buffer_of(tensor)?.buffer_type)?.role)
+        let role = self.own_buffer_type(host().buffer_of(tensor)?.buffer_type)?.role;
+        Some(Memory::holding(self, tensor).map_or(role, |memory| memory.role_of(tensor)))
+    }
+
+    pub(super) fn is_repacked(&'static self, tensor: &Tensor) -> bool {
+        self.role_of(tensor).is_some_and(|role| role.weights(tensor).is_some())
+    }
+
+    /// Whether the node is a matmul that could run with its matrix repacked.
+    pub(super) fn is_repackable(&self, node: &Tensor) -> bool {
+        node.source(0).is_some_and(|matrix| {
+            matches!(host().op_name(node), "MUL_MAT" | "MUL_MAT_ID")
+                && Role::Weights.weights(matrix).is_some()
+                && self.support(node, |tensor| std::ptr::eq(tensor, matrix).then_some(Role::Weights)).is_ok()
+        })
     }
 
     /// The device's answer about a node, were its tensors in memory of the given roles.
@@ -126,18 +173,17 @@ impl Exported {
     /// and the input none. The plain type comes first, so it has to refuse.
     fn should_repack(&'static self, node: &Tensor) -> bool {
         let (Some(matrix), Some(input)) = (node.source(0), node.source(1)) else { return false };
-        let is_matrix = |tensor: &Tensor| std::ptr::eq(tensor, matrix);
-        host().buffer_of(matrix).is_some_and(|buffer| buffer.size == 0)
+        repacks()
+            && host().buffer_of(matrix).is_some_and(|buffer| buffer.size == 0)
             && !matrix.is_view()
             && self.role_of(matrix) == Some(Role::Plain)
-            && matches!((host().op_name(node), host().op_name(input)), ("MUL_MAT" | "MUL_MAT_ID", "NONE"))
+            && host().op_name(input) == "NONE"
             && input.buffer.is_null()
-            && Role::Weights.weights(matrix).is_some()
-            && self.support(node, |tensor| is_matrix(tensor).then_some(Role::Weights)).is_ok()
+            && self.is_repackable(node)
     }
 
     /// Says once for each op and choice of types that the host has to run it elsewhere.
-    fn report_refusal(&self, node: &Tensor, reason: &Error) {
+    pub(super) fn report_refusal(&self, node: &Tensor, reason: &Error) {
         let types: Vec<&str> = node.sources().map(|source| host().type_name(source)).collect();
         let kind = format!("{}({}) -> {}", host().op_name(node), types.join(", "), host().type_name(node));
         if lock(&self.reported).insert(kind.clone()) {
@@ -184,7 +230,7 @@ unsafe extern "C" fn properties(device: &Exported, result: *mut DeviceProperties
         device_id: device.physical_id.as_ref().map_or(null(), |id| id.as_ptr()),
         asynchronous: false,
         host_buffer: device.device.pinned_buffer_type().is_some(),
-        buffer_from_host_pointer: false,
+        buffer_from_host_pointer: device.is_cpu() && !repacks(),
         events: true,
         mmap: true,
     };
@@ -200,16 +246,36 @@ extern "C" fn pinned_buffer_type(device: &'static Exported) -> Option<&'static b
     device.buffer_types().pinned
 }
 
+/// Makes a buffer of the host's mapped file.
+unsafe extern "C" fn wrap(device: &'static Exported, start: *mut u8, size: usize, _largest_tensor: usize) -> Word {
+    // SAFETY: the host keeps the memory for as long as the buffer.
+    logged(|| unsafe { buffer::wrap(device.buffer_types().plain, start, size) }).unwrap_or(null())
+}
+
 pub(super) extern "C" fn extra_buffer_types(device: &'static Exported) -> Word {
     device.buffer_types().extra.as_ptr().cast()
 }
 
 extern "C" fn supports_op(device: &'static Exported, node: &Tensor) -> bool {
     caught(|| {
+        // The model loader asks about this op's weights among operands of made-up shapes that do not fit them.
+        let is_trial = |source: &Tensor| host().buffer_of(source).is_some_and(|buffer| buffer.size == 0);
+        if host().op_name(node) == "RWKV_WKV6" && node.source(3).is_some_and(is_trial) {
+            return Ok(device.is_cpu());
+        }
         let support =
             device.support(node, |tensor| device.role_of(tensor)).and_then(|_| device.check_destination(node));
-        support.inspect_err(|reason| device.report_refusal(node, reason))?;
-        Ok(!device.should_repack(node) && !ops::has_faster_form(host().op_name(node), node))
+        if let Err(reason) = support {
+            device.report_refusal(node, &reason);
+            // The host would abort if it may not write to our KV cache, and copy it whole if it only reads it. So such
+            // a node is taken, and left to the stock backend where it lies.
+            let is_stored_here = |tensor: &Tensor| {
+                host().buffer_of(tensor).is_some_and(|buffer| buffer.size > 0 && !buffer.is_arena())
+                    && device.role_of(tensor).is_some()
+            };
+            return Ok(node.sources().chain([node]).any(is_stored_here) && device.can_leave_to_stock(node));
+        }
+        Ok(!device.should_repack(node))
     })
     .unwrap_or(false)
 }

@@ -6,12 +6,16 @@
 mod buffer;
 mod buffer_type;
 mod cache;
+#[cfg(unix)]
+pub(crate) mod cpu;
 mod device;
 mod event;
 mod lifetimes;
+mod pages;
 mod program;
 mod registry;
 mod reorder;
+mod stock;
 mod stream;
 
 use std::ffi::{CString, c_void};
@@ -19,7 +23,7 @@ use std::fmt::Display;
 use std::io::Write;
 use std::ops::Deref;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{LazyLock, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use axletree_core::{Error, ErrorKind, Registry, Result};
 
@@ -28,14 +32,21 @@ use crate::abi::{Host, Level, Library, Word, Words};
 /// Defines ggml's two entry points, which offer the devices of the [`Registry`](axletree_core::Registry) that the
 /// expression gives. Use it once, in a `cdylib`.
 ///
-/// The CPU is named `Axletree`, and other devices `Axletree-CUDA0` and so on.
+/// The CPU is named `Axletree`, and other devices `Axletree-CUDA0` and so on. With `cpu`, a copy of the library that is
+/// named `libggml-cpu-axletree.so` instead makes the device that this expression gives the host's CPU backend.
 #[doc(hidden)]
 #[macro_export]
 macro_rules! export_registry {
-    ($registry:expr, score = $score:expr) => {
+    ($registry:expr, score = $score:expr $(, cpu = $cpu:expr)?) => {
         const _: () = {
             #[unsafe(no_mangle)]
             extern "C" fn ggml_backend_score() -> ::std::ffi::c_int {
+                $(
+                    // SAFETY: only ggml calls its entry point.
+                    if let Some((score, _)) = unsafe { $crate::as_cpu_backend(|| $cpu) } {
+                        return score;
+                    }
+                )?
                 let score: u32 = $score;
                 score.try_into().unwrap_or(::std::ffi::c_int::MAX)
             }
@@ -53,6 +64,12 @@ macro_rules! export_registry {
             }
 
             unsafe extern "C" fn axletree_ggml_init(caller: *const ::std::ffi::c_void) -> *const ::std::ffi::c_void {
+                $(
+                    // SAFETY: only ggml calls its entry point.
+                    if let Some((_, registry)) = unsafe { $crate::as_cpu_backend(|| $cpu) } {
+                        return registry;
+                    }
+                )?
                 let with_registry = |export: &mut dyn FnMut(&_)| export($registry);
                 // SAFETY: only ggml calls its entry point.
                 unsafe { $crate::initialize(caller, with_registry) }
@@ -78,6 +95,12 @@ pub unsafe fn initialize(
             let remedy = "use a llama.cpp with ggml 0.9 to 1.0, or a newer Axletree";
             Error::new(error.kind(), format_args!("{error}; {remedy}"))
         })?;
+        if calling.is_ollama() {
+            return Err(Error::new(
+                ErrorKind::Unsupported,
+                "Ollama takes Axletree only as its CPU backend; see `axletree plugin install`",
+            ));
+        }
         if HOST.set(calling).is_err_and(|calling| !calling.is_same_as(host())) {
             let message = "another ggml in this process has loaded this file; give each its own copy of the file";
             return Err(Error::new(ErrorKind::Unsupported, message));
@@ -109,6 +132,13 @@ fn stay_loaded() {
 
 fn host() -> &'static Host {
     HOST.get().expect("the host has no object of ours before it is known")
+}
+
+/// Whether matrices are copied into the faster form. If not, they are used where the host has mapped its file.
+fn repacks() -> bool {
+    static REPACKS: LazyLock<bool> =
+        LazyLock::new(|| std::env::var_os("AXLETREE_REPACK").is_none_or(|value| value != "0"));
+    *REPACKS
 }
 
 /// Tools hide the host's log, or lose its end when they exit, so a variable can send our lines past it.

@@ -1,19 +1,30 @@
-//! Turns one of the host's graphs into a compiled program.
+//! Turns one of the host's graphs into compiled programs, with the nodes between them left to the stock backend.
 
 use std::ops::Range;
+use std::ptr::NonNull;
 use std::sync::Arc;
 
-use axletree_core::{Buffer, DType, Executable, Layout, Node, Operand, Program, Result, RunOptions, Stream};
+use axletree_core::{
+    Buffer, DType, Error, ErrorKind, Executable, HostMemory, Layout, Node, Operand, Program, Result, Stream, Support,
+};
 
 use super::buffer::Memory;
+use super::buffer_type::Role;
 use super::{device, host, lifetimes};
-use crate::abi::{Graph, Tensor};
+use crate::abi::{Graph, Tensor, Word};
 use crate::ops::{self, CONSTANTS, Expansion, SCRATCH};
 
-/// A graph that is ready to run.
+/// Nodes of a graph that are ready to run.
+#[derive(Default)]
 pub(super) struct Translation {
-    executable: Executable,
+    pub(super) steps: Vec<Step>,
     memories: Vec<Arc<Memory>>,
+}
+
+pub(super) enum Step {
+    Ours(Executable),
+    /// These nodes of the graph.
+    Stock(Range<usize>),
 }
 
 impl Translation {
@@ -22,24 +33,103 @@ impl Translation {
         device: &'static device::Exported,
         stream: &Stream,
         graph: &Graph,
-        nodes: Range<usize>,
+        mut nodes: Range<usize>,
         scratch: &mut Option<Buffer>,
     ) -> Result<Translation> {
-        let (mut memories, mut expansion, mut is_temporary) =
-            (Vec::<Arc<Memory>>::new(), Expansion::placed(), Vec::new());
-        let nodes = &graph.nodes()[nodes];
-        let private = lifetimes::private_results(nodes, |tensor| graph.uses(tensor));
-        for (&tensor, private) in nodes.iter().zip(private).filter(|(tensor, _)| host().is_selected(tensor)) {
-            let name = host().op_name(tensor);
-            ops::translate(name, tensor, |tensor| place(device, tensor, &mut memories), &mut expansion)
-                .map_err(|error| error.context(format_args!("{name} {}", tensor.name())))?;
-            // Outside the allocator's arena every result keeps its memory, and the host may read any.
-            is_temporary.resize(
-                expansion.nodes.len(),
-                private && host().buffer_of(tensor).is_some_and(|buffer| buffer.is_arena()),
-            );
+        let (mut translation, mut end) = (Translation::default(), nodes.end);
+        while !nodes.is_empty() {
+            let mut builder = Builder {
+                device,
+                places: Vec::new(),
+                expansion: Expansion::placed(host().is_ollama()),
+                is_temporary: Vec::new(),
+            };
+            match builder.add_all(graph, nodes.start..end) {
+                Ok(()) => {
+                    translation.memories.extend(builder.places.iter().filter_map(|place| place.memory.clone()));
+                    if !builder.expansion.nodes.is_empty() {
+                        translation.steps.push(Step::Ours(stream.compile(&builder.finish(scratch)?)?));
+                    }
+                    (nodes.start, end) = (end, nodes.end);
+                }
+                Err((index, error)) if !device.can_leave_to_stock(graph.nodes()[index]) => return Err(error),
+                // What is fused away depends on where the program ends, so it is begun again.
+                Err((index, _)) if index > nodes.start => end = index,
+                Err((index, error)) => {
+                    device.report_refusal(graph.nodes()[index], &error);
+                    match translation.steps.last_mut() {
+                        Some(Step::Stock(earlier)) => earlier.end = index + 1,
+                        _ => translation.steps.push(Step::Stock(index..index + 1)),
+                    }
+                    (nodes.start, end) = (index + 1, nodes.end);
+                }
+            }
         }
-        let mut buffers: Vec<Buffer> = memories.iter().map(|memory| memory.buffer().clone()).collect();
+        translation.memories.iter().for_each(|memory| memory.lock_if_the_host_does());
+        Ok(translation)
+    }
+
+    pub(super) fn check_memory(&self) -> Result<()> {
+        self.memories.iter().try_for_each(|memory| memory.check())
+    }
+
+    pub(super) fn operations(&self) -> u64 {
+        let programs = self
+            .steps
+            .iter()
+            .filter_map(|step| if let Step::Ours(executable) = step { Some(executable.program()) } else { None });
+        programs.flat_map(Program::nodes).map(Node::operations).fold(0, u64::saturating_add)
+    }
+
+    pub(super) fn uses(&self, memory: &Arc<Memory>) -> bool {
+        self.memories.iter().any(|used| Arc::ptr_eq(used, memory))
+    }
+}
+
+/// One of the host's buffers.
+struct Place {
+    address: Word,
+    buffer: Buffer,
+    /// Unless it is another owner's host memory.
+    memory: Option<Arc<Memory>>,
+}
+
+struct Builder {
+    device: &'static device::Exported,
+    places: Vec<Place>,
+    expansion: Expansion,
+    is_temporary: Vec<bool>,
+}
+
+impl Builder {
+    /// A failure comes with its node.
+    fn add_all(&mut self, graph: &Graph, range: Range<usize>) -> Result<(), (usize, Error)> {
+        let nodes = &graph.nodes()[range.clone()];
+        let private = lifetimes::private_results(nodes, |tensor| graph.uses(tensor));
+        for ((&tensor, is_private), index) in
+            nodes.iter().zip(private).zip(range).filter(|((tensor, _), _)| host().is_selected(tensor))
+        {
+            let name = host().op_name(tensor);
+            self.add(name, tensor).map_err(|error| (index, error.context(format_args!("{name} {}", tensor.name()))))?;
+            // Outside the allocator's arena every result keeps its memory, and the host may read any.
+            let is_temporary = is_private && host().buffer_of(tensor).is_some_and(|buffer| buffer.is_arena());
+            self.is_temporary.resize(self.expansion.nodes.len(), is_temporary);
+        }
+        Ok(())
+    }
+
+    fn add(&mut self, name: &str, tensor: &Tensor) -> Result<()> {
+        let (device, places, first) = (self.device, &mut self.places, self.expansion.nodes.len());
+        ops::translate(name, tensor, |tensor| place(device, tensor, places), &mut self.expansion)?;
+        self.expansion.nodes[first..].iter().try_for_each(|node| match device.device.supports(node) {
+            Support::No(reason) => Err(Error::new(ErrorKind::Unsupported, reason)),
+            _ => Ok(()),
+        })
+    }
+
+    fn finish(self, scratch: &mut Option<Buffer>) -> Result<Program> {
+        let Builder { device, places, expansion, is_temporary } = self;
+        let mut buffers: Vec<Buffer> = places.into_iter().map(|place| place.buffer).collect();
         let (memory, mut indices) = (device.device.buffer_type(), [0; 2]);
         if expansion.scratch_size > 0 {
             let fitting = scratch.take().filter(|scratch| scratch.size() >= expansion.scratch_size);
@@ -57,37 +147,41 @@ impl Translation {
             let is_temporary = is_temporary || node.output().buffer == SCRATCH;
             Ok(with_buffers(node, indices)?.temporary(is_temporary))
         });
-        let executable = stream.compile(&Program::new(buffers, nodes.collect::<Result<_>>()?)?)?;
-        Ok(Translation { executable, memories })
-    }
-
-    pub(super) fn run(&self, stream: &Stream, options: &RunOptions) -> Result<()> {
-        self.memories.iter().try_for_each(|memory| memory.check())?;
-        stream.run(&self.executable, options)?.wait()
-    }
-
-    pub(super) fn node_count(&self) -> usize {
-        self.executable.program().nodes().len()
-    }
-
-    pub(super) fn operations(&self) -> u64 {
-        self.executable.program().nodes().iter().map(Node::operations).fold(0, u64::saturating_add)
-    }
-
-    pub(super) fn uses(&self, memory: &Arc<Memory>) -> bool {
-        self.memories.iter().any(|used| Arc::ptr_eq(used, memory))
+        Program::new(buffers, nodes.collect::<Result<_>>()?)
     }
 }
 
-/// A tensor as an operand, whose buffer is an index into `memories`.
-fn place(device: &'static device::Exported, tensor: &Tensor, memories: &mut Vec<Arc<Memory>>) -> Result<Operand> {
-    let memory = Memory::holding(device, tensor)?;
-    let layout = memory.layout(tensor)?;
-    let buffer = memories.iter().position(|known| Arc::ptr_eq(known, &memory)).unwrap_or_else(|| {
-        memories.push(memory);
-        memories.len() - 1
-    });
+/// A tensor as an operand, whose buffer is an index into `places`.
+fn place(device: &'static device::Exported, tensor: &Tensor, places: &mut Vec<Place>) -> Result<Operand> {
+    let address = tensor.root().buffer;
+    if !places.iter().any(|place| place.address == address) {
+        places.push(match Memory::holding(device, tensor) {
+            Ok(memory) => Place { address, buffer: memory.buffer().clone(), memory: Some(memory) },
+            Err(error) => Place { address, buffer: borrow(device, address).ok_or(error)??, memory: None },
+        });
+    }
+    let buffer = places.iter().position(|place| place.address == address).expect("it was just added");
+    let layout = match (&places[buffer].memory, places[buffer].buffer.host_memory()) {
+        (Some(memory), _) => memory.layout(tensor)?,
+        (None, bytes) => {
+            Role::Plain.layout(tensor, tensor.data.wrapping_sub(bytes.map_or(0, |bytes| bytes.as_ptr().addr())))?
+        }
+    };
     Ok(Operand { buffer, layout })
+}
+
+/// The host's CPU backend computes in any host memory.
+fn borrow(device: &device::Exported, buffer: Word) -> Option<Result<Buffer>> {
+    // SAFETY: the buffer is a tensor's. A translation runs only for a graph that has the same addresses, whose memory
+    // the host then keeps and leaves alone.
+    unsafe {
+        let size = host()
+            .buffer_fields(buffer)
+            .filter(|fields| device.is_host_cpu && (host().calls.backend_buft_is_host)(fields.buffer_type))?
+            .size;
+        let start = NonNull::new((host().calls.backend_buffer_get_base)(buffer))?;
+        Some(device.device.buffer_type().import(HostMemory::from_raw(start, size, ())))
+    }
 }
 
 /// The node with real indices for the scratch and the constants.

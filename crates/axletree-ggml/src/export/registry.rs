@@ -35,7 +35,8 @@ pub(super) fn export(registry: &Registry) -> &'static Exported {
         device: device_at as Word,
         extension: extension as Word,
     };
-    let exported = Box::leak(Object::new(table.words(&host().geometry), State { devices: OnceLock::new(), features }));
+    let exported =
+        Box::leak(Object::new(table.words(host().geometry.api_version), State { devices: OnceLock::new(), features }));
     let offered = registry.ranked().into_iter().chain(registry.devices_of_kind(DeviceKind::Accelerator));
     let devices = offered.map(|device| device::export(exported.as_word(), device)).collect();
     let names: Vec<&str> = exported.devices.get_or_init(|| devices).iter().map(|device| device.name()).collect();

@@ -124,7 +124,6 @@ functions! {
     backend_reg_name(Handle) -> *const c_char;
     backend_reg_dev_count(Handle) -> usize;
     backend_reg_dev_get(Handle, usize) -> Handle;
-    backend_reg_get_proc_address(Handle, *const c_char) -> Handle;
     backend_dev_backend_reg(Handle) -> Handle;
     backend_dev_name(Handle) -> *const c_char;
     backend_dev_get_props(Handle, *mut DeviceProperties);
@@ -171,10 +170,7 @@ impl Api {
     /// `registry` is one of this ggml's registries, and `F` is the type of a pointer to the function.
     pub(super) unsafe fn extension<F: Copy>(&self, registry: Handle, name: &CStr) -> Option<F> {
         // SAFETY: the caller vouches for both.
-        unsafe {
-            let address = (self.backend_reg_get_proc_address)(registry, name.as_ptr());
-            (address != Handle::NULL).then(|| std::mem::transmute_copy(&address))
-        }
+        unsafe { self.host.extension(registry.0, name) }
     }
 }
 

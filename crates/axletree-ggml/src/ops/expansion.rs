@@ -21,14 +21,16 @@ pub(crate) struct Expansion {
     pub(crate) constants: Vec<u8>,
     /// Whether operands have their real addresses, so that they can be seen to overlap.
     is_placed: bool,
+    /// Whether ops have the meanings that Ollama patches in.
+    pub(super) is_ollama: bool,
     scratch_used: usize,
     /// Layers that need equal constants share them.
     offsets: HashMap<Vec<u8>, usize>,
 }
 
 impl Expansion {
-    pub(crate) fn placed() -> Expansion {
-        Expansion { is_placed: true, ..Expansion::default() }
+    pub(crate) fn placed(is_ollama: bool) -> Expansion {
+        Expansion { is_placed: true, is_ollama, ..Expansion::default() }
     }
 
     /// Begins one of ggml's nodes.

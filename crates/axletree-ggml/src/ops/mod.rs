@@ -25,12 +25,6 @@ pub(crate) fn is_view(name: &str) -> bool {
     matches!(name, "NONE" | "VIEW" | "RESHAPE" | "PERMUTE" | "TRANSPOSE")
 }
 
-/// Whether the node is attention over a list of KV cache rows. A host that is refused it uses a mask, whose hidden
-/// blocks cost nothing, so it is translated only for a host that never asks: an RPC server.
-pub(crate) fn has_faster_form(name: &str, tensor: &Tensor) -> bool {
-    name == "FLASH_ATTN_EXT" && tensor.source(5).is_some()
-}
-
 /// Adds the nodes that compute `tensor`, whose op has this name. There may be none.
 pub(crate) fn translate(
     name: &str,

@@ -48,6 +48,12 @@ pub(super) fn read(reader: &mut Reader, is_inverse: bool) -> Result<Meaning> {
             return e.apply_into(Op::Rope(rope), &inputs, output);
         }
         inputs[1] = inputs[1].reshape(&[tokens, 4])?;
+        if e.is_ollama && sections.interleaved && (0..rope.dims as usize / 2).any(|pair| sections.position(pair) == 3) {
+            // There, the pairs that are left over take the first position, not the last.
+            let positions = e.reserve(DType::I32, &[tokens, 4])?;
+            e.apply_into(Op::Concat { axis: 1 }, &[inputs[1].slice(1, 0..3)?, inputs[1].entry(1, 0)?], positions)?;
+            inputs[1] = positions;
+        }
         e.apply_into(Op::MultiRope(rope, sections), &inputs, output)
     }))
 }

@@ -48,7 +48,10 @@ impl Host {
     pub fn command(&self, program: impl AsRef<Path>, plugin: Option<&Path>) -> Command {
         let mut command = Command::new(self.path(program));
         // Stock threads that spin while they wait would starve the tests beside them.
-        command.env_remove("GGML_BACKEND_PATH").env("OMP_WAIT_POLICY", "passive").env("GGML_DISABLE_VULKAN", "1");
+        command.env_remove("GGML_BACKEND_PATH").env("OMP_WAIT_POLICY", "passive");
+        if self.environment.iter().all(|(name, _)| *name != "GGML_VK_VISIBLE_DEVICES") {
+            command.env("GGML_DISABLE_VULKAN", "1");
+        }
         command.envs(self.environment.clone());
         command.envs(plugin.map(|plugin| ("GGML_BACKEND_PATH", plugin)));
         command
@@ -79,4 +82,12 @@ pub fn work_of(device: &str, log: &str) -> [u64; 3] {
     let counts =
         lines.map(|(_, rest)| rest.split_whitespace().filter_map(|word| word.parse().ok()).collect::<Vec<u64>>());
     counts.fold([0; 3], |sum, counts| std::array::from_fn(|index| sum[index] + counts[index]))
+}
+
+/// Runs a program that must succeed, and returns all that it printed.
+pub fn printed(command: &mut Command) -> String {
+    let output = command.output().unwrap();
+    let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+    assert!(output.status.success(), "{text}\n{command:?}: {}", output.status);
+    text
 }

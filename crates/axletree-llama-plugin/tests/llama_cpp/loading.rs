@@ -2,16 +2,8 @@
 
 use std::process::Command;
 
-use crate::host::{hosts, minimal_backend, plugin, simulated_gpus, work_of};
+use crate::host::{hosts, minimal_backend, plugin, printed, simulated_gpus, work_of};
 use crate::run::{Rounding, Run};
-
-/// Runs a program that must succeed, and returns all that it printed.
-fn printed(command: &mut Command) -> String {
-    let output = command.output().unwrap();
-    let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
-    assert!(output.status.success(), "{text}\n{command:?}: {}", output.status);
-    text
-}
 
 #[test]
 fn it_exports_only_its_entry_points_and_links_no_ggml() {

@@ -5,11 +5,12 @@
 #![cfg(target_os = "linux")]
 
 mod architectures;
+mod cpu_backend;
 mod host;
 mod loading;
 mod media;
+mod memory;
 mod run;
 mod server;
 mod sessions;
-#[cfg(feature = "wgpu")]
 mod vulkan;
