@@ -3,7 +3,7 @@
 use crate::support::gguf::{Gguf, Tensor, WIDTH, number};
 use crate::{Desk, Outcome};
 
-const RUN: &str = "run -dev CPU -t 2 -n 4 --temp 0 -c 256 --raw -p ab -m";
+const RUN: &str = "run -dev CPU -t 2 -n 4 --temp 0 -c 256 -b 4 --raw -p ab -m";
 
 fn under(desk: &Desk, limit: &str, line: &str) -> Outcome {
     let script = format!("ulimit {limit} && exec \"$@\"");

@@ -112,7 +112,6 @@ fn mamba() {
 }
 
 #[test]
-#[ignore = "the plugin declines its load-time probe, and a view of one of its matrices"]
 fn rwkv6() {
     check("rwkv6", "scenario=generate", Rounding::F32);
 }
