@@ -6,10 +6,12 @@
 use std::ffi::{CString, c_char};
 use std::ptr::null;
 
-use axletree_core::{BufferType, Error, ErrorKind, Layout, Result};
+use axletree_core::{BufferType, DType, Error, ErrorKind, Layout, Result};
 
 use super::{Object, buffer, c_string, caught, device, host, logged};
 use crate::abi::{BufferTypeTable, Tensor, Word};
+
+const NARROW: usize = 32;
 
 pub(super) type Exported = Object<State>;
 
@@ -34,7 +36,9 @@ impl Role {
         // The loader also asks for a matrix's scales as if they were matrices, so vectors stay plain.
         let root = Some(tensor.root()).filter(|root| self == Role::Weights && root.shape[1] > 1)?;
         let plain = root.layout(host().dtype(root).ok()?, 0).ok().filter(Layout::is_contiguous)?;
-        Layout::weights(plain.dtype(), &plain.shape()).ok()
+        // It also asks so about narrow F32 tables that a graph then adds, pads or slices.
+        let is_table = plain.dtype() == DType::F32 && plain.shape()[..2].iter().any(|&len| len < NARROW);
+        Layout::weights(plain.dtype(), &plain.shape()).ok().filter(|_| !is_table)
     }
 
     /// The layout of an operand that starts at `offset` in memory of this role.
