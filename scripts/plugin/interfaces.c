@@ -66,7 +66,9 @@ static void a_result_may_overlap_its_input(void) {
 
 static void an_op_in_place_stays_with_its_tensor(void) {
     struct ggml_tensor *foreign = matrix(ggml_backend_cpu_buffer_type());
-    REQUIRE(compute(ggml_scale_inplace(context, foreign, 2)) == GGML_STATUS_FAILED);
+    // Only the CPU device can leave a node to the stock backend.
+    bool is_cpu = !strcmp(ggml_backend_dev_name(device), "Axletree");
+    REQUIRE(compute(ggml_scale_inplace(context, foreign, 2)) == (is_cpu ? GGML_STATUS_SUCCESS : GGML_STATUS_FAILED));
     REQUIRE(ggml_backend_dev_supports_op(device, ggml_scale_inplace(context, ggml_relu(context, foreign), 2)));
     REQUIRE(!ggml_backend_dev_supports_op(device, ggml_scale_inplace(context, ggml_cos(context, foreign), 2)));
 }

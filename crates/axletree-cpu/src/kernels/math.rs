@@ -4,19 +4,20 @@ use axletree_core::Glu;
 
 use crate::isa::{Floats, Ints, Isa};
 
-/// `e^x` to about one part in five million; exactly 0 below -88, and infinite above 88.4.
+/// `e^x` to about one part in five million; exactly 0 below -87.
 #[inline(always)]
 pub(super) unsafe fn exp<S: Isa>(x: S::F) -> S::F {
-    let x = S::F::splat(88.7).min(S::F::splat(-88.0).max(x));
+    let x = S::F::splat(89.0).min(S::F::splat(-87.5).max(x));
     let exponent = (x * S::F::splat(std::f32::consts::LOG2_E)).round();
     // ln 2 in two parts, the first of which multiplies exactly.
     let rest = exponent.to_floats().mul_add(S::F::splat(-0.693_359_4), x);
     let rest = exponent.to_floats().mul_add(S::F::splat(2.121_944_4e-4), rest);
-    let mut series = S::F::splat(1.0 / 720.0);
-    for coefficient in [1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0] {
+    // Twice the series and half the power of two, which would itself overflow before the result does.
+    let mut series = S::F::splat(1.0 / 360.0);
+    for coefficient in [1.0 / 60.0, 1.0 / 12.0, 1.0 / 3.0, 1.0, 2.0, 2.0] {
         series = series.mul_add(rest, S::F::splat(coefficient));
     }
-    series * (exponent + S::I::splat(127)).shl(23).as_floats()
+    series * (exponent + S::I::splat(126)).shl(23).as_floats()
 }
 
 /// `numerator * sigmoid(x)`
