@@ -70,7 +70,8 @@ static void an_op_in_place_stays_with_its_tensor(void) {
     bool is_cpu = !strcmp(ggml_backend_dev_name(device), "Axletree");
     REQUIRE(compute(ggml_scale_inplace(context, foreign, 2)) == (is_cpu ? GGML_STATUS_SUCCESS : GGML_STATUS_FAILED));
     REQUIRE(ggml_backend_dev_supports_op(device, ggml_scale_inplace(context, ggml_relu(context, foreign), 2)));
-    REQUIRE(!ggml_backend_dev_supports_op(device, ggml_scale_inplace(context, ggml_cos(context, foreign), 2)));
+    struct ggml_tensor *declined = ggml_silu_back(context, foreign, foreign);
+    REQUIRE(!ggml_backend_dev_supports_op(device, ggml_scale_inplace(context, declined, 2)));
 }
 
 static void errors_are_statuses(void) {
