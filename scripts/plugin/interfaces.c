@@ -12,6 +12,9 @@ static ggml_backend_t backend;
 static struct ggml_context *context;
 static float values[COUNT], result[COUNT];
 
+// Only the CPU device can leave a node to the stock backend.
+static bool is_cpu(void) { return !strcmp(ggml_backend_dev_name(device), "Axletree"); }
+
 // A matrix of `values`, in a buffer of its own.
 static struct ggml_tensor *matrix(ggml_backend_buffer_type_t type) {
     struct ggml_tensor *tensor = ggml_new_tensor_2d(context, GGML_TYPE_F32, COLUMNS, ROWS);
@@ -50,7 +53,9 @@ static void repacked_matrices_read_back_as_written(ggml_backend_buffer_type_t re
     REQUIRE(holds(plain, expected));
     ggml_backend_buffer_clear(weights->buffer, 0);
     REQUIRE(holds(weights, (float[COUNT]){0}));
-    REQUIRE(!ggml_backend_dev_supports_op(device, ggml_mul_mat(context, rows, plain)));
+    struct ggml_tensor *product = ggml_mul_mat(context, rows, plain);
+    REQUIRE(ggml_backend_dev_supports_op(device, product) == is_cpu());
+    REQUIRE(!is_cpu() || (compute(product) == GGML_STATUS_SUCCESS && holds(product, (float[COUNT]){0})));
 }
 
 static void a_result_may_overlap_its_input(void) {
@@ -66,9 +71,7 @@ static void a_result_may_overlap_its_input(void) {
 
 static void an_op_in_place_stays_with_its_tensor(void) {
     struct ggml_tensor *foreign = matrix(ggml_backend_cpu_buffer_type());
-    // Only the CPU device can leave a node to the stock backend.
-    bool is_cpu = !strcmp(ggml_backend_dev_name(device), "Axletree");
-    REQUIRE(compute(ggml_scale_inplace(context, foreign, 2)) == (is_cpu ? GGML_STATUS_SUCCESS : GGML_STATUS_FAILED));
+    REQUIRE(compute(ggml_scale_inplace(context, foreign, 2)) == (is_cpu() ? GGML_STATUS_SUCCESS : GGML_STATUS_FAILED));
     REQUIRE(ggml_backend_dev_supports_op(device, ggml_scale_inplace(context, ggml_relu(context, foreign), 2)));
     struct ggml_tensor *declined = ggml_silu_back(context, foreign, foreign);
     REQUIRE(!ggml_backend_dev_supports_op(device, ggml_scale_inplace(context, declined, 2)));
@@ -84,7 +87,7 @@ static void errors_are_statuses(void) {
     REQUIRE(compute(row) == GGML_STATUS_FAILED);
     ggml_backend_tensor_set(id, &(int32_t){1}, 0, 4);
     REQUIRE(compute(row) == GGML_STATUS_SUCCESS && holds(row, values + COLUMNS));
-    REQUIRE(compute(ggml_cos(context, table)) == GGML_STATUS_FAILED);
+    REQUIRE(is_cpu() == (compute(ggml_silu_back(context, table, table)) != GGML_STATUS_FAILED));
 }
 
 static void events_can_be_waited_for(void) {
@@ -103,13 +106,12 @@ int main(int argc, char **argv) {
     REQUIRE((device = ggml_backend_dev_by_name(argv[1])) && (backend = ggml_backend_dev_init(device, NULL)));
     struct ggml_backend_dev_props properties;
     ggml_backend_dev_get_props(device, &properties);
-    bool is_cpu = !strcmp(properties.name, "Axletree");
-    REQUIRE(properties.type == (is_cpu ? GGML_BACKEND_DEVICE_TYPE_IGPU : GGML_BACKEND_DEVICE_TYPE_GPU));
+    REQUIRE(properties.type == (is_cpu() ? GGML_BACKEND_DEVICE_TYPE_IGPU : GGML_BACKEND_DEVICE_TYPE_GPU));
     REQUIRE(properties.caps.events && properties.memory_free > 0 && properties.memory_free <= properties.memory_total);
     ggml_backend_reg_t registry = ggml_backend_dev_backend_reg(device);
     ggml_backend_get_features_t features = ggml_backend_reg_get_proc_address(registry, "ggml_backend_get_features");
     ggml_backend_dev_get_extra_bufts_t extra = ggml_backend_reg_get_proc_address(registry, "ggml_backend_dev_get_extra_bufts");
-    REQUIRE(features && (!is_cpu || features(registry)->name) && extra && extra(device)[0] && !extra(device)[1]);
+    REQUIRE(features && (!is_cpu() || features(registry)->name) && extra && extra(device)[0] && !extra(device)[1]);
 
     for (int i = 0; i < COUNT; i++) values[i] = i + 0.5f;
     context = ggml_init((struct ggml_init_params){.mem_size = 1 << 20, .no_alloc = true});

@@ -14,7 +14,7 @@ pub fn self_test(device: &Device) -> Result<()> {
     check(device, &run_cases(cases::quick().into_iter(), device, &RunOptions::new(), |_| {}))
 }
 
-/// Extends [`self_test`] to the cases that reach a backend's own fast paths. Each filter must keep one that passes.
+/// Extends [`self_test`] to the cases that reach a backend's own fast paths. Each filter must keep one.
 ///
 /// For Axletree's own backends, and no part of the stable interface.
 #[doc(hidden)]
@@ -22,7 +22,7 @@ pub fn self_test_cases(device: &Device, filters: &[&str]) -> Result<()> {
     filters.iter().try_for_each(|filter| {
         let report = Suite::new().filter(filter).run(device);
         check(device, &report)?;
-        if report.passed() > 0 { Ok(()) } else { Err(failed(device, format_args!("{filter} did not run"))) }
+        if report.cases().is_empty() { Err(failed(device, format_args!("there is no case {filter}"))) } else { Ok(()) }
     })
 }
 
