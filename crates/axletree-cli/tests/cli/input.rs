@@ -2,7 +2,7 @@
 
 use std::fs::File;
 
-use crate::{Desk, Gguf, Outcome};
+use crate::{Desk, Outcome};
 
 #[test]
 fn a_byte_order_mark_and_crlf_change_nothing() {
@@ -56,7 +56,7 @@ fn a_path_need_not_be_utf_8() {
 
     let desk = Desk::new();
     let latin1 = |name: &str| OsString::from_vec([b"caf\xE9-", name.as_bytes()].concat());
-    let models = [("tiny.gguf".to_owned(), Gguf::tiny())].into_iter().chain(Gguf::tiny().shards(2));
+    let models = [("tiny.gguf".to_owned(), crate::Gguf::tiny())].into_iter().chain(crate::Gguf::tiny().shards(2));
     models.for_each(|(name, model)| std::fs::write(desk.0.path().join(latin1(&name)), model.bytes()).unwrap());
     let run = "run -dev CPU -p hi -n 4 --temp 0 -m";
     let expected = desk.succeed(&format!("{run} tiny.gguf")).stdout;
