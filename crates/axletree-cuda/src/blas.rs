@@ -1,13 +1,14 @@
 //! cuBLAS, hipBLAS or muBLAS, for prefill's dense matmuls.
 
 use std::ffi::{c_int, c_void};
+use std::sync::Arc;
 
 use axletree_core::{DType, Error, ErrorKind, Result};
 
-use crate::Vendor;
-use crate::context::Owned;
-use crate::driver::{Address, Handle};
+use crate::context::{Context, Owned};
+use crate::driver::{Address, Handle, call};
 use crate::library::Library;
+use crate::{Vendor, rocblas};
 
 #[rustfmt::skip]
 type GemmEx = unsafe extern "system" fn(
@@ -35,10 +36,24 @@ pub(crate) struct Blas {
 }
 
 impl Blas {
+    /// Whether some version of the library serves the card. If none does, it says why.
+    pub(crate) fn is_available(context: &Arc<Context>) -> bool {
+        let Err(error) = library(context) else { return true };
+        let message = format_args!("{} uses its own kernels for prefill: {error}", context.card.name);
+        match error.kind() {
+            ErrorKind::NotFound => tracing::info!("{message}"),
+            _ => tracing::warn!("{message}"),
+        }
+        false
+    }
+
     /// A handle that works on `stream`, which must outlive it.
     pub(crate) fn new(stream: &Owned) -> Result<Blas> {
+        Blas::of(library(&stream.context)?, stream)
+    }
+
+    fn of(library: &Library, stream: &Owned) -> Result<Blas> {
         let (context, vendor) = (&stream.context, stream.context.card.vendor());
-        let library = Library::open(vendor, &vendor.facts().blas, context.card.paths.blas.as_deref())?;
         let (_entered, mut handle) = (context.enter()?, Handle::NULL);
         // SAFETY: the types are those of the vendors' headers, and the handle is new.
         unsafe {
@@ -74,6 +89,31 @@ impl Blas {
             )
         })
     }
+}
+
+fn library(context: &Arc<Context>) -> Result<&Library> {
+    if let Some(library) = context.blas.get() {
+        return Ok(library);
+    }
+    let (vendor, path) = (context.card.vendor(), context.card.paths.blas.as_deref());
+    let library = Library::open_first(vendor, &vendor.facts().blas, path, |library| try_out(library, context))?;
+    Ok(context.blas.get_or_init(|| library))
+}
+
+/// A version can load and still refuse the card: cuBLAS 13 needs driver 580 and sm_75. The self-test checks its numbers.
+fn try_out(library: &Library, context: &Arc<Context>) -> Result<()> {
+    const SIDE: c_int = 16;
+    const BYTES: usize = 4 * (SIDE * SIDE) as usize;
+    if context.card.vendor() == Vendor::Amd {
+        let rocblas = library.home_of("rocblas_create_handle").unwrap_or_else(|| library.path.clone());
+        rocblas::check(&rocblas, &context.card.architecture)?;
+    }
+    let (stream, zeros, _entered) = (context.stream()?, context.allocate(2 * BYTES)?, context.enter()?);
+    let (factor, out) = ((zeros.address, SIDE), (zeros.address + BYTES as u64, SIDE));
+    let gemm = Gemm { dtype: DType::F16, depth: SIDE, rows: SIDE, tokens: SIDE, w: factor, x: factor, out };
+    let blas = Blas::of(library, &stream)?;
+    // SAFETY: each operand fits its half of the allocation, which outlives the wait.
+    unsafe { blas.multiply(&gemm).and(call!(context.driver(), synchronize(stream.handle))) }
 }
 
 fn check(vendor: Vendor, status: c_int) -> Result<()> {

@@ -2,42 +2,64 @@
 
 use std::ffi::{c_int, c_uint};
 use std::marker::PhantomData;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use axletree_core::Result;
 
 use crate::driver::{Address, Driver, Handle, OUT_OF_MEMORY, STREAM_NON_BLOCKING, call};
 use crate::gpu::Card;
+use crate::library::Library;
 use crate::modules::Modules;
 
 /// The card's primary context, which is shared with any other user of the GPU in the process.
 pub(crate) struct Context {
     pub(crate) card: Arc<Card>,
+    /// Null in HIP.
     pub(crate) handle: Handle,
     pub(crate) modules: Mutex<Modules>,
     /// For each other card that has been tried, whether direct copies from it work.
     pub(crate) peers: Mutex<Vec<(c_int, bool)>>,
+    /// The version of the BLAS library that serves this card, once one has been found.
+    pub(crate) blas: OnceLock<Library>,
     /// For blocking reads and writes. The default stream would wait for other programs' work.
     host_stream: Handle,
 }
 
 /// Keeps a context current on this thread.
-pub(crate) struct Entered<'a>(&'a Driver, PhantomData<*const ()>);
+pub(crate) struct Entered<'a> {
+    driver: &'a Driver,
+    undo: Undo,
+    _this_thread: PhantomData<*const ()>,
+}
+
+enum Undo {
+    PopContext,
+    SetDevice(c_int),
+    Nothing,
+}
 
 impl Drop for Entered<'_> {
     fn drop(&mut self) {
-        let mut popped = Handle::NULL;
-        // SAFETY: this thread pushed a context.
-        unsafe { (self.0.functions.pop_context)(&mut popped) };
+        let (functions, mut popped) = (&self.driver.functions, Handle::NULL);
+        match self.undo {
+            // SAFETY: this thread pushed a context.
+            Undo::PopContext => _ = unsafe { (functions.pop_context)(&mut popped) },
+            // SAFETY: it takes no pointers.
+            Undo::SetDevice(device) => _ = unsafe { (functions.set_device)(device) },
+            Undo::Nothing => {}
+        }
     }
 }
 
 impl Context {
     pub(crate) fn new(card: Arc<Card>) -> Result<Arc<Context>> {
         let (mut handle, mut host_stream) = (Handle::NULL, Handle::NULL);
-        // SAFETY: it writes one handle.
-        unsafe { call!(card.driver, retain_context(&mut handle, card.handle))? };
-        let mut context = Context { card, handle, modules: Mutex::default(), peers: Mutex::default(), host_stream };
+        if card.driver.has_contexts() {
+            // SAFETY: it writes one handle.
+            unsafe { call!(card.driver, retain_context(&mut handle, card.handle))? };
+        }
+        let (modules, peers, blas) = Default::default();
+        let mut context = Context { card, handle, modules, peers, blas, host_stream };
         let entered = context.enter()?;
         // SAFETY: it writes one handle.
         unsafe { call!(context.driver(), create_stream(&mut host_stream, STREAM_NON_BLOCKING))? };
@@ -51,9 +73,18 @@ impl Context {
     }
 
     pub(crate) fn enter(&self) -> Result<Entered<'_>> {
-        // SAFETY: the context is retained.
-        unsafe { call!(self.driver(), push_context(self.handle))? };
-        Ok(Entered(self.driver(), PhantomData))
+        let (driver, mut current) = (self.driver(), 0);
+        // SAFETY: the context is retained, and `current_device` writes one integer.
+        let undo = unsafe {
+            if driver.has_contexts() {
+                call!(driver, push_context(self.handle)).map(|()| Undo::PopContext)?
+            } else if call!(driver, current_device(&mut current)).map(|()| current == self.card.handle)? {
+                Undo::Nothing
+            } else {
+                call!(driver, set_device(self.card.handle)).map(|()| Undo::SetDevice(current))?
+            }
+        };
+        Ok(Entered { driver, undo, _this_thread: PhantomData })
     }
 
     /// Lets `start` queue work on a stream, and waits for whatever it queued, even if it then failed.
@@ -118,7 +149,9 @@ impl Drop for Context {
                 (functions.destroy_stream)(self.host_stream);
             }
             drop(entered);
-            (functions.release_context)(self.card.handle);
+            if self.card.driver.has_contexts() {
+                (functions.release_context)(self.card.handle);
+            }
         }
     }
 }

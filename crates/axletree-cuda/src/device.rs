@@ -5,8 +5,8 @@ use std::sync::{Arc, Mutex};
 use axletree_conformance::self_test_cases;
 use axletree_core::{Device, DeviceInfo, DeviceKind, Node, Op, Result, Support, backend};
 
+use crate::blas::Blas;
 use crate::gpu::Gpu;
-use crate::library::Library;
 use crate::lower::{self, Abilities};
 use crate::memory::DeviceMemory;
 use crate::pinned::PinnedMemory;
@@ -72,17 +72,10 @@ impl CudaDevice {
         let tensor_cores = card.tuning.tensor_cores == 1
             && card.is_nvidia_from(80)
             && self.optional("tensor_cores", Abilities { tensor_cores: true, blas: false }, TENSOR_CASES)?;
-        let (vendor, blas) = (card.vendor(), Abilities { tensor_cores: false, blas: true });
-        let is_installed = || {
-            let opened = Library::open(vendor, &vendor.facts().blas, card.paths.blas.as_deref());
-            opened
-                .inspect_err(|error| tracing::info!("{} uses its own kernels for prefill: {error}", card.name))
-                .is_ok()
-        };
-        Ok(Abilities {
-            tensor_cores,
-            blas: card.tuning.blas == 1 && is_installed() && self.optional("blas", blas, BLAS_CASES)?,
-        })
+        let blas = card.tuning.blas == 1
+            && Blas::is_available(&self.gpu.context()?)
+            && self.optional("blas", Abilities { tensor_cores: false, blas: true }, BLAS_CASES)?;
+        Ok(Abilities { tensor_cores, blas })
     }
 
     /// Whether a faster path passes. It is an error only if trying it lost the device.

@@ -103,11 +103,14 @@ table! {
     device_attribute = "DeviceGetAttribute", "DeviceGetAttribute" (*mut c_int, c_int, c_int);
     hip_properties = "", "GetDevicePropertiesR0600" (*mut HipProperties, c_int);
     can_access_peer = "DeviceCanAccessPeer", "DeviceCanAccessPeer" (*mut c_int, c_int, c_int);
-    enable_peer = "CtxEnablePeerAccess", "CtxEnablePeerAccess" (Handle, c_uint);
-    retain_context = "DevicePrimaryCtxRetain", "DevicePrimaryCtxRetain" (*mut Handle, c_int);
-    release_context = "DevicePrimaryCtxRelease_v2", "DevicePrimaryCtxRelease" (c_int);
-    push_context = "CtxPushCurrent_v2", "CtxPushCurrent" (Handle);
-    pop_context = "CtxPopCurrent_v2", "CtxPopCurrent" (*mut Handle);
+    enable_peer = "CtxEnablePeerAccess", "" (Handle, c_uint);
+    retain_context = "DevicePrimaryCtxRetain", "" (*mut Handle, c_int);
+    release_context = "DevicePrimaryCtxRelease_v2", "" (c_int);
+    push_context = "CtxPushCurrent_v2", "" (Handle);
+    pop_context = "CtxPopCurrent_v2", "" (*mut Handle);
+    enable_peer_device = "", "DeviceEnablePeerAccess" (c_int, c_uint);
+    current_device = "", "GetDevice" (*mut c_int);
+    set_device = "", "SetDevice" (c_int);
     memory_info = "MemGetInfo_v2", "MemGetInfo" (*mut usize, *mut usize);
     allocate = "MemAlloc_v2", "Malloc" (*mut Address, usize);
     free = "MemFree_v2", "Free" (Address);
@@ -181,6 +184,11 @@ impl Driver {
             100 | 101 => Err(driver.no_device()),
             code => driver.check("init", code).map(|()| driver),
         }
+    }
+
+    /// HIP deprecates contexts: a thread has a current device instead.
+    pub(crate) fn has_contexts(&self) -> bool {
+        self.vendor != Vendor::Amd
     }
 
     pub(crate) fn no_device(&self) -> Error {

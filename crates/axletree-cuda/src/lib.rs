@@ -34,6 +34,7 @@ mod modules;
 mod peer;
 mod pinned;
 mod repack;
+mod rocblas;
 mod source;
 mod stream;
 #[doc(hidden)]

@@ -14,6 +14,8 @@ pub(crate) struct Library {
     /// Drivers leave threads and exit handlers behind, so they are never unloaded.
     inner: ManuallyDrop<libloading::Library>,
     part: &'static Part,
+    /// As it was asked for, which may be a bare name.
+    pub(crate) path: PathBuf,
 }
 
 /// Where to look. Given a bare name, Windows would try the working directory too, and run whatever it found there.
@@ -30,32 +32,69 @@ fn folders(vendor: Vendor) -> Vec<PathBuf> {
 impl Library {
     /// Opens the file at `path`, or else the newest version of the library that the system has.
     pub(crate) fn open(vendor: Vendor, part: &'static Part, path: Option<&Path>) -> Result<Library> {
+        Library::open_first(vendor, part, path, |_| Ok(()))
+    }
+
+    /// The same, but passes over a version that fails `trial`. If `path` is a folder, the versions are looked for there.
+    pub(crate) fn open_first(
+        vendor: Vendor,
+        part: &'static Part,
+        path: Option<&Path>,
+        trial: impl Fn(&Library) -> Result<()>,
+    ) -> Result<Library> {
         // There is nothing to install, and the loader would search the working directory.
         if cfg!(target_vendor = "apple") && path.is_none() {
             return Err(Error::new(ErrorKind::NotFound, "there is no driver for Apple's systems; use Metal"));
         }
-        let folders = folders(vendor);
+        let folders = path.map_or_else(|| folders(vendor), |folder| vec![folder.into()]);
         let installed = part.files.iter().flat_map(|file| folders.iter().map(move |folder| folder.join(file)));
-        let mut telling = None;
-        for candidate in path.map_or_else(|| installed.collect(), |path| vec![path.to_owned()]) {
+        let file = path.filter(|path| !path.is_dir());
+        let (mut telling, mut refusal) = (None, None);
+        for candidate in file.map_or_else(|| installed.collect(), |file| vec![file.to_owned()]) {
             if candidate.is_absolute() && !candidate.exists() {
                 continue;
             }
+            let name = candidate.to_string_lossy();
             // SAFETY: this runs the initializers of the vendor's library, or of the one that the caller named.
             let cause = match unsafe { libloading::Library::new(&candidate) } {
-                Ok(library) => return Ok(Library { inner: ManuallyDrop::new(library), part }),
+                Ok(inner) => {
+                    let library = Library { inner: ManuallyDrop::new(inner), part, path: candidate.clone() };
+                    let Err(error) = trial(&library) else { return Ok(library) };
+                    refusal.get_or_insert(error.context(name));
+                    continue;
+                }
                 Err(error) => std::error::Error::source(&error).map_or(error.to_string(), <_>::to_string),
             };
             // Another cause, such as a missing dependency, says more than an absent version does.
-            let name = candidate.to_string_lossy();
             if !cause.contains(&*name) {
                 telling.get_or_insert(format!("{name}: {cause}"));
             } else if candidate.is_absolute() || !cause.to_lowercase().contains("no such file") {
                 telling.get_or_insert(cause);
             }
         }
-        let cause = telling.unwrap_or_else(|| format!("no {}", path.unwrap_or(part.files[0].as_ref()).display()));
-        Err(Error::new(ErrorKind::NotFound, format_args!("{cause}; install {}", part.package)))
+        let cause = telling.unwrap_or_else(|| format!("no {}", file.unwrap_or(part.files[0].as_ref()).display()));
+        Err(refusal
+            .unwrap_or_else(|| Error::new(ErrorKind::NotFound, format_args!("{cause}; install {}", part.package))))
+    }
+
+    /// The file that a symbol comes from, which may be one that this library depends on.
+    #[cfg(unix)]
+    pub(crate) fn home_of(&self, symbol: &str) -> Option<PathBuf> {
+        use std::ffi::{CStr, OsStr, c_void};
+        use std::os::unix::ffi::OsStrExt;
+
+        // SAFETY: the address is only looked up, and the loader's text lasts while the library is loaded.
+        unsafe {
+            let (address, mut info) = (*self.inner.get::<*const c_void>(symbol).ok()?, std::mem::zeroed());
+            let is_known = libc::dladdr(address, &mut info) != 0 && !info.dli_fname.is_null();
+            is_known.then(|| OsStr::from_bytes(CStr::from_ptr(info.dli_fname).to_bytes()).into())
+        }
+    }
+
+    /// Elsewhere, a vendor's libraries are installed in one folder.
+    #[cfg(not(unix))]
+    pub(crate) fn home_of(&self, _symbol: &str) -> Option<PathBuf> {
+        None
     }
 
     /// The first of these functions that it has, named without the prefix.

@@ -40,7 +40,12 @@ fn verify(from: &Arc<Context>, to: &Arc<Context>) -> Result<bool> {
         if connected == 0 {
             return Ok(false);
         }
-        match (driver.functions.enable_peer)(from.handle, 0) {
+        let code = if driver.has_contexts() {
+            (driver.functions.enable_peer)(from.handle, 0)
+        } else {
+            (driver.functions.enable_peer_device)(from.card.handle, 0)
+        };
+        match code {
             ALREADY_ENABLED => {}
             code => driver.check("enable_peer", code)?,
         }

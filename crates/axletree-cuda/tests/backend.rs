@@ -1,4 +1,4 @@
-//! The unchanged backend on a stand-in driver, which runs the kernels' own source on the CPU.
+//! The unchanged backend on a stand-in driver, which runs the shipped PTX and the kernels' source on the CPU.
 #![cfg(target_os = "linux")]
 
 mod stand_in;
@@ -9,5 +9,9 @@ mod conformance;
 mod discovery;
 #[path = "backend/faults.rs"]
 mod faults;
+#[path = "backend/interpreter.rs"]
+mod interpreter;
 #[path = "backend/model.rs"]
 mod model;
+#[path = "backend/shipped_ptx.rs"]
+mod shipped_ptx;

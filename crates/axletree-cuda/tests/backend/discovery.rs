@@ -1,6 +1,6 @@
 //! Listing devices, and every reason for a card or a library not to be used.
 
-use axletree_core::{DeviceKind, ErrorKind, Registry};
+use axletree_core::{DType, DeviceKind, ErrorKind, Layout, Registry};
 use axletree_cuda::{CudaBackend, CudaDevice, Vendor, tooling};
 
 use crate::stand_in::{StandIn, fast_paths, stand_in};
@@ -141,6 +141,44 @@ fn a_fast_path_with_wrong_numbers_is_left_out() {
         assert_eq!(fast_paths(&stand_in.device("")), [is_blas, !is_blas], "{broken}");
         stand_in.set(&format!("broken:{broken}"), 0);
     }
+}
+
+#[test]
+fn cublas_12_is_used_if_13_loads_but_does_not_serve_the_card() {
+    let stand_in = stand_in!("capability" = 61);
+    let folder = stand_in.folder.path();
+    for file in ["libcublas.so.13", "libcublas.so.12"] {
+        std::os::unix::fs::symlink(stand_in.path(), folder.join(file)).unwrap();
+    }
+    for (refused, times, is_used) in [("fail:create_blas", 1, true), ("fail:gemm", 1, true), ("fail:gemm", -1, false)] {
+        stand_in.set(refused, times);
+        let paths = [stand_in.path(), stand_in.path(), folder.into()];
+        // SAFETY: each file is the stand-in.
+        let backend = unsafe { tooling::backend(Vendor::Nvidia, paths, stand_in.cache(), "") };
+        assert_eq!(fast_paths(&Registry::new().with(backend).device("CUDA0").unwrap())[1], is_used, "{refused}");
+        assert!(stand_in.get(refused) <= 0);
+    }
+}
+
+#[test]
+fn rocblas_is_not_called_on_a_chip_that_it_has_no_kernels_for() {
+    let stand_in = stand_in!("chip" = 0x1103);
+    let uses_blas = || fast_paths(&stand_in.registry(Vendor::Amd, "").device("ROCm0").unwrap())[1];
+    assert_eq!((uses_blas(), stand_in.get("calls:create_blas")), (false, 0));
+    std::fs::write(stand_in.folder.path().join("rocblas/library/TensileLibrary_lazy_gfx1103.dat"), "").unwrap();
+    assert!(uses_blas());
+}
+
+#[test]
+fn hip_copies_between_cards_and_leaves_the_threads_device_as_it_was() {
+    let stand_in = stand_in!();
+    let devices = stand_in.registry(Vendor::Amd, "").devices();
+    let [from, to] =
+        [0, 1].map(|index| devices[index].buffer_type().tensor(Layout::new(DType::I32, &[2]).unwrap()).unwrap());
+    from.write(&[3, 4]).unwrap();
+    to.copy_from(&from).unwrap();
+    assert_eq!(to.to_vec::<i32>().unwrap(), [3, 4]);
+    assert_eq!(["calls:enable_peer_device", "peer_copies", "current_device"].map(|name| stand_in.get(name)), [1, 2, 0]);
 }
 
 #[test]

@@ -1,10 +1,12 @@
 // A stand-in for the CUDA, HIP and MUSA drivers. It has several devices with memory that the host cannot address,
-// streams that do nothing until they are waited for, and faults that tests can ask for.
+// streams that do nothing until they are waited for, and faults that tests can ask for. PTX is interpreted; for any
+// other module, it runs the kernels that were built into it from the same source.
 #include <chrono>
 #include <cstdio>
 #include <cstring>
 #include <set>
 
+#include "ptx.h"
 #include "state.h"
 
 std::recursive_mutex mutex;
@@ -12,7 +14,8 @@ std::map<std::string, long long> values = {
     {"devices", 2},           {"version", 12040},  {"hip_version", 60342134},
     {"capability", 90},       {"warp_size", 32},   {"multiprocessors", 3},
     {"shared_bytes", 101376}, {"memory", 1 << 30}, {"full_device", -1},
-    {"broken_device", -1},    {"error", 1},
+    {"broken_device", -1},    {"error", 1},        {"chip", 0x90a},
+    {"interpret", 1},
 };
 
 namespace {
@@ -20,6 +23,7 @@ namespace {
 enum {
     INVALID_VALUE = 1,
     OUT_OF_MEMORY = 2,
+    INVALID_DEVICE = 101,
     INVALID_CONTEXT = 201,
     INVALID_HANDLE = 400,
     NOT_FOUND = 500,
@@ -29,6 +33,9 @@ enum { ILLEGAL_ADDRESS = 700, OUT_OF_RESOURCES = 701, NOT_REGISTERED = 713, CAPT
 
 thread_local std::vector<int> contexts;
 std::set<void*> pinned;
+std::string last_fault;
+// Text to replace in PTX, and what with.
+std::map<std::string, std::string> planted;
 
 struct Event {
     std::shared_ptr<Queue> queue;
@@ -40,6 +47,8 @@ struct Function {
     std::string name;
     int device;
     long long shared_limit;
+    // Without a program, it only describes the built-in kernel.
+    ptx::Kernel kernel;
 };
 
 struct Module {
@@ -80,6 +89,15 @@ int move_bytes(void* to, const void* from, size_t len) {
     return to && from ? memmove(to, from, len), 0 : ILLEGAL_ADDRESS;
 }
 
+template <class Work>
+int report(const std::string& kernel, Work work) try {
+    return work(), 0;
+} catch (const ptx::Fault& fault) {
+    last_fault = kernel + ": " + fault.message;
+    if (!values["quiet"]) fprintf(stderr, "stand-in: %s\n", last_fault.c_str());
+    return fault.code;
+}
+
 }  // namespace
 
 int begin_call(const char* name, bool needs_context) {
@@ -107,6 +125,12 @@ extern "C" {
 [[gnu::visibility("default")]] void stand_in_set(const char* name, long long value) {
     std::lock_guard<std::recursive_mutex> lock(mutex);
     values[name] = value;
+}
+
+[[gnu::visibility("default")]] const char* stand_in_fault() { return last_fault.c_str(); }
+
+[[gnu::visibility("default")]] void stand_in_plant(const char* text, const char* replacement) {
+    planted[text] = replacement;
 }
 
 int init(unsigned) {
@@ -154,7 +178,7 @@ int device_memory(size_t* bytes, int) {
 }
 int hip_properties(char* properties, int) {
     CALL(false);
-    strcpy(properties + 1160, "gfx90a:xnack-");
+    sprintf(properties + 1160, "gfx%llx:xnack-", values["chip"]);
     return 0;
 }
 int can_access_peer(int* result, int, int) {
@@ -162,10 +186,11 @@ int can_access_peer(int* result, int, int) {
     *result = 1;
     return 0;
 }
-int enable_peer(void*, unsigned) {
+int enable_peer_device(int device, unsigned) {
     CALL(true);
-    return 0;
+    return device == contexts.back() ? INVALID_DEVICE : 0;
 }
+int enable_peer(intptr_t context, unsigned flags) { return enable_peer_device(context - 1, flags); }
 
 int device_attribute(int* result, int id, int) {
     CALL(false);
@@ -201,6 +226,18 @@ int push_context(intptr_t context) {
 int pop_context(intptr_t* context) {
     *context = contexts.back() + 1;
     contexts.pop_back();
+    return 0;
+}
+
+// In HIP, each thread has a current device, which is the first until it is set.
+int current_device(int* device) {
+    if (contexts.empty()) contexts = {0};
+    *device = contexts.back();
+    return 0;
+}
+int set_device(int device) {
+    std::lock_guard<std::recursive_mutex> lock(mutex);
+    contexts = {device}, values["current_device"] = device;
     return 0;
 }
 
@@ -315,58 +352,75 @@ int elapsed(float* milliseconds, Event* start, Event* end) {
 int load_module(Module** module, const char* image) {
     CALL(true);
     const char* target = strstr(image, ".target sm_");
-    return target && atoi(target + 11) > values["capability"] ? 209 : create(module, Module{image});
+    if (target && atoi(target + 11) > values["capability"]) return 209;
+    std::string text = image;
+    for (auto& [from, to] : planted)
+        for (size_t at = 0; (at = text.find(from, at)) != text.npos; at += to.size()) text.replace(at, from.size(), to);
+    return create(module, Module{std::move(text)});
 }
 
 int unload_module(Module* module) { return destroy(module); }
 
-// The kernel that runs is the one built in here from the same source. PTX must still declare it, with the same size.
 int get_function(Function** function, Module* module, const char* name) {
     CALL(true);
-    if (!simt::kernels().count(name)) return NOT_FOUND;
-    std::string parameter = name + ("_param_0[" + std::to_string(simt::kernels()[name].parameter_size) + "]");
-    bool is_ptx = module->image.find(".target sm_") != std::string::npos;
-    if (is_ptx && module->image.find(parameter) == std::string::npos) return NOT_FOUND;
-    *function =
-        &module->functions.emplace_back(Function{name, contexts.back(), is_ptx ? 48 << 10 : values["shared_bytes"]});
+    Function found = {name, contexts.back(), values["shared_bytes"]};
+    const bool is_ptx = module->image.find(".target sm_") != std::string::npos;
+    if (is_ptx && values["interpret"]) {
+        simt::device = found.device;
+        if (int error = report(name, [&] { found.kernel = ptx::parse(module->image, name); })) return error;
+        found.shared_limit = (48 << 10) - found.kernel.static_shared_bytes;
+        if (found.shared_limit < 0) return OUT_OF_RESOURCES;
+    } else {
+        if (!simt::kernels().count(name)) return NOT_FOUND;
+        found.kernel = {nullptr, simt::kernels()[name].parameter_size, 0, simt::kernels()[name].max_threads};
+    }
+    *function = &module->functions.emplace_back(found);
     return 0;
 }
 
 int set_function_attribute(Function* function, int id, int value) {
     CALL(true);
     function->shared_limit = value;
-    return id == 8 && value <= values["shared_bytes"] ? 0 : INVALID_VALUE;
-}
-
-int launch(Function* function, unsigned x, unsigned y, unsigned z, unsigned threads, unsigned threads_y,
-           unsigned threads_z, unsigned shared_bytes, Stream stream, void** arguments, void**) {
-    CALL(true);
-    std::string name = function->name;
-    const simt::Kernel& kernel = simt::kernels()[name];
-    if (function->device != contexts.back()) return INVALID_HANDLE;
-    if (!x || !y || y > 65535 || z * threads_y * threads_z != 1 || shared_bytes > function->shared_limit)
-        return INVALID_VALUE;
-    if (!threads || threads > kernel.max_threads || threads % values["warp_size"]) return OUT_OF_RESOURCES;
-    std::vector<char> parameters((char*)arguments[0], (char*)arguments[0] + kernel.parameter_size);
-    return enqueue(stream, [=, device = function->device] {
-        values["kernels"]++, values["ran:" + name]++;
-        if (device == values["broken_device"] || values["broken:" + name]) return 0;
-        simt::device = device, simt::warp_size = values["warp_size"];
-        int error = simt::launch(kernel, parameters.data(), {x, y, 1}, threads, shared_bytes);
-        if (error) fprintf(stderr, "stand-in: %s failed with error %d\n", name.c_str(), error);
-        return error;
-    });
+    return id == 8 && value + function->kernel.static_shared_bytes <= values["shared_bytes"] ? 0 : INVALID_VALUE;
 }
 
 struct LaunchConfig {
     unsigned grid[3], block[3], shared_bytes;
     Stream stream;
+    // The only attribute in use lets a kernel overlap the one before.
+    const void* attributes;
+    unsigned overlaps;
 };
 
-int launch_with(const LaunchConfig* c, Function* function, void** arguments, void** extra) {
+static int start(const LaunchConfig& config, const Function& function, const char* argument) {
+    const unsigned x = config.grid[0], y = config.grid[1], threads = config.block[0];
+    if (function.device != contexts.back()) return INVALID_HANDLE;
+    if (!x || !y || y > 65535 || config.grid[2] * config.block[1] * config.block[2] != 1) return INVALID_VALUE;
+    if (config.shared_bytes > function.shared_limit) return INVALID_VALUE;
+    if (!threads || threads > function.kernel.max_threads || threads % values["warp_size"]) return OUT_OF_RESOURCES;
+    std::vector<char> parameters(argument, argument + function.kernel.parameter_size);
+    return enqueue(config.stream, [=] {
+        const std::string& name = function.name;
+        values["kernels"]++, values["ran:" + name]++;
+        if (function.device == values["broken_device"] || values["broken:" + name]) return 0;
+        simt::device = function.device, simt::warp_size = values["warp_size"];
+        const ptx::Launch launch = {parameters.data(), {x, y, 1}, threads, config.shared_bytes, config.overlaps != 0};
+        if (function.kernel.program) return report(name, [&] { ptx::run(function.kernel, launch); });
+        int error = simt::launch(simt::kernels()[name], launch.parameters, launch.grid, threads, launch.shared_bytes);
+        if (error) fprintf(stderr, "stand-in: %s failed with error %d\n", name.c_str(), error);
+        return error;
+    });
+}
+
+int launch(Function* function, unsigned x, unsigned y, unsigned z, unsigned threads, unsigned threads_y,
+           unsigned threads_z, unsigned shared_bytes, Stream stream, void** arguments, void**) {
     CALL(true);
-    return launch(function, c->grid[0], c->grid[1], c->grid[2], c->block[0], c->block[1], c->block[2], c->shared_bytes,
-                  c->stream, arguments, extra);
+    return start({{x, y, z}, {threads, threads_y, threads_z}, shared_bytes, stream}, *function, (char*)arguments[0]);
+}
+
+int launch_with(const LaunchConfig* config, Function* function, void** arguments, void**) {
+    CALL(true);
+    return start(*config, *function, (char*)arguments[0]);
 }
 
 typedef std::vector<Task> Graph;
@@ -397,6 +451,16 @@ int replay(Graph* graph, Stream stream) {
     return 0;
 }
 
+// Runs a kernel of a test's own, whose parameter is the address of these bytes. With no blocks, it is only parsed.
+[[gnu::visibility("default")]] int stand_in_run(const char* module, const char* name, unsigned blocks, unsigned threads,
+                                                char* bytes, size_t size) {
+    std::lock_guard<std::recursive_mutex> lock(mutex);
+    const uint64_t address = (uint64_t)simt::allocations.size() << simt::OFFSET_BITS;
+    simt::allocations.push_back({bytes, size, simt::device});
+    const ptx::Launch launch = {&address, {blocks, 1, 1}, threads, 0, values["overlaps"] != 0};
+    return report(name, [&] { ptx::run(ptx::parse(module, name), launch); });
+}
+
 }  // extern "C"
 
 #define CUDA(function, name) EXPORT(cu##name, function) EXPORT(mu##name, function)
@@ -417,11 +481,14 @@ CUDA(device_attribute, DeviceGetAttribute)
 EXPORT(hipDeviceGetAttribute, hip_attribute)
 EXPORT(hipGetDevicePropertiesR0600, hip_properties)
 SAME(can_access_peer, DeviceCanAccessPeer)
-SAME(enable_peer, CtxEnablePeerAccess)
-SAME(retain_context, DevicePrimaryCtxRetain)
-SECOND(release_context, DevicePrimaryCtxRelease)
-SECOND(push_context, CtxPushCurrent)
-SECOND(pop_context, CtxPopCurrent)
+CUDA(enable_peer, CtxEnablePeerAccess)
+CUDA(retain_context, DevicePrimaryCtxRetain)
+CUDA(release_context, DevicePrimaryCtxRelease_v2)
+CUDA(push_context, CtxPushCurrent_v2)
+CUDA(pop_context, CtxPopCurrent_v2)
+EXPORT(hipDeviceEnablePeerAccess, enable_peer_device)
+EXPORT(hipGetDevice, current_device)
+EXPORT(hipSetDevice, set_device)
 SECOND(memory_info, MemGetInfo)
 ALL(allocate, MemAlloc_v2, Malloc)
 ALL(release, MemFree_v2, Free)

@@ -1,9 +1,9 @@
-//! Builds the stand-in driver, and gives each test a copy of its own.
+//! Gives each test a copy of the stand-in driver.
 
-use std::ffi::{CString, c_char};
-use std::hash::{DefaultHasher, Hash, Hasher};
-use std::path::{Path, PathBuf};
-use std::process::Command;
+mod build;
+
+use std::ffi::{CStr, CString, c_char, c_int};
+use std::path::PathBuf;
 use std::sync::LazyLock;
 
 use axletree_core::{Device, Registry};
@@ -31,9 +31,12 @@ pub struct StandIn {
 
 impl StandIn {
     pub fn new() -> Option<StandIn> {
-        static BUILT: LazyLock<Option<PathBuf>> = LazyLock::new(build);
+        static BUILT: LazyLock<Option<PathBuf>> = LazyLock::new(build::library);
         let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
         std::fs::copy(BUILT.as_ref()?, folder.path().join("stand_in.so")).unwrap();
+        // rocBLAS keeps its kernels beside itself.
+        std::fs::create_dir_all(folder.path().join("rocblas/library")).unwrap();
+        std::fs::write(folder.path().join("rocblas/library/TensileLibrary_lazy_gfx90a.dat"), "").unwrap();
         // SAFETY: it is the library that was just built.
         let library = unsafe { libloading::Library::new(folder.path().join("stand_in.so")) }.unwrap();
         Some(StandIn { library, folder })
@@ -77,54 +80,39 @@ impl StandIn {
         }
     }
 
+    /// What the PTX interpreter last refused.
+    pub fn fault(&self) -> String {
+        // SAFETY: this is its type in driver.cpp, and nothing is running that could change the text.
+        unsafe {
+            let fault = self.library.get::<unsafe extern "C" fn() -> *const c_char>("stand_in_fault").unwrap();
+            CStr::from_ptr(fault()).to_string_lossy().into_owned()
+        }
+    }
+
+    /// Replaces this text in all PTX that is loaded from now on.
+    pub fn plant(&self, text: &str, replacement: &str) {
+        // SAFETY: this is its type in driver.cpp.
+        unsafe {
+            let plant = self.library.get::<unsafe extern "C" fn(*const c_char, *const c_char)>("stand_in_plant");
+            plant.unwrap()(CString::new(text).unwrap().as_ptr(), CString::new(replacement).unwrap().as_ptr());
+        }
+    }
+
+    /// Interprets a kernel whose parameter is the address of `words`.
+    pub fn run(&self, module: &CStr, name: &str, [blocks, threads]: [u32; 2], words: &mut [u32]) -> Result<(), String> {
+        type Run = unsafe extern "C" fn(*const c_char, *const c_char, u32, u32, *mut u32, usize) -> c_int;
+        // SAFETY: this is its type in driver.cpp, and the interpreter stays within the words.
+        let status = unsafe {
+            let (run, name) = (self.library.get::<Run>("stand_in_run").unwrap(), CString::new(name).unwrap());
+            run(module.as_ptr(), name.as_ptr(), blocks, threads, words.as_mut_ptr(), size_of_val(words))
+        };
+        if status == 0 { Ok(()) } else { Err(self.fault()) }
+    }
+
     /// How much a counter grows during `work`.
     pub fn count(&self, name: &str, work: impl FnOnce()) -> i64 {
         let before = self.get(name);
         work();
         self.get(name) - before
     }
-}
-
-fn build() -> Option<PathBuf> {
-    if Command::new("g++").arg("--version").output().is_err() {
-        assert!(std::env::var_os("CI").is_none(), "CI must install g++");
-        return None;
-    }
-    let root = Path::new(env!("CARGO_MANIFEST_DIR"));
-    let (own, kernels, out) =
-        (root.join("tests/stand_in"), root.join("kernels"), Path::new(env!("CARGO_TARGET_TMPDIR")).join("stand_in"));
-    let modules = tooling::modules(true).into_iter().map(|(_, text)| text + "#undef FORMAT\n#undef BLOCK_LEN\n");
-    let all_kernels = format!("#include \"platform.h\"\n{}", modules.collect::<String>());
-    let mut flags =
-        vec!["-std=c++17", "-O2", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing", "-ffp-contract=off"];
-    // Unique symbols would be shared between the tests' copies.
-    flags.extend(["-fcf-protection=none", "-fno-gnu-unique", "-march=native", "-shared"]);
-
-    let mut files: Vec<_> = [&own, &kernels]
-        .into_iter()
-        .flat_map(|folder| folder.read_dir().unwrap())
-        .map(|entry| entry.unwrap().path())
-        .collect();
-    files.sort();
-    let mut hasher = DefaultHasher::new();
-    let machine = Command::new("g++").args(["-march=native", "-Q", "--help=target"]).output().unwrap().stdout;
-    (&all_kernels, &flags, machine, files.iter().map(|file| std::fs::read(file).unwrap()).collect::<Vec<_>>())
-        .hash(&mut hasher);
-    let library = out.join(format!("{:016x}.so", hasher.finish()));
-
-    std::fs::create_dir_all(&out).unwrap();
-    let lock = std::fs::File::create(out.join("lock")).unwrap();
-    lock.lock().unwrap();
-    if !library.exists() {
-        std::fs::write(out.join("kernels.cpp"), all_kernels).unwrap();
-        let mut command = Command::new("g++");
-        command.args(flags).arg("-I").arg(&own).arg("-I").arg(&kernels).arg("-o").arg(out.join("unfinished.so"));
-        command
-            .args(["simt.cpp", "driver.cpp", "libraries.cpp"].map(|file| own.join(file)))
-            .arg(out.join("kernels.cpp"));
-        let output = command.output().unwrap();
-        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-        std::fs::rename(out.join("unfinished.so"), &library).unwrap();
-    }
-    Some(library)
 }
