@@ -56,12 +56,14 @@ fn {{ n }}_half(at: u32) -> f32 {
 }
 {% endif %}
 
-{% if s.is_float %}
+{% if s.is_float or s.type == "F8_E4M3" %}
 fn {{ n }}_value(at: u32) -> f32 {
 {% if s.type == "F32" %}
     return bitcast<f32>({{ n }}_word(at));
 {% elif s.type == "F16" %}
     return {{ n }}_half(at);
+{% elif s.type == "F8_E4M3" %}
+    return from_e4m3(vec4u({{ n }}_byte(at))).x;
 {% else %}
     return bitcast<f32>({{ n }}_short(at) << 16);
 {% endif %}
@@ -69,6 +71,18 @@ fn {{ n }}_value(at: u32) -> f32 {
 {% endif %}
 {% endif %}
 {% endfor %}
+
+{% if slots | selectattr("type", "in", ["F8_E4M3", "NVFP4"]) | list %}
+fn e4m3_sizes(bytes: vec4u) -> vec4f {
+    let bits = bytes & vec4u(127);
+    return select(bitcast<vec4f>((bits + 960) << vec4u(20)), vec4f(bits) / 512, bits < vec4u(8));
+}
+
+fn from_e4m3(bytes: vec4u) -> vec4f {
+    let sizes = select(bitcast<vec4u>(e4m3_sizes(bytes)), vec4u(0x7fc00000), (bytes & vec4u(127)) == vec4u(127));
+    return bitcast<vec4f>(sizes | ((bytes >> vec4u(7)) << vec4u(31)));
+}
+{% endif %}
 
 {% if writes_bits %}
 // To nearest even. The rounding of `pack2x16float` is the driver's choice.

@@ -19,5 +19,7 @@ fn work(group: u32) {
         let other = key_of(vec4u(i, index.yzw));
         rank += u32(other < own || (other == own && i < index.x));
     }
-    out_put_word(out_at(vec4u(rank, index.yzw)), index.x);
+    if rank < p.out.shape.x {
+        out_put_word(out_at(vec4u(rank, index.yzw)), index.x);
+    }
 }

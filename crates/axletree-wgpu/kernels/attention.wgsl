@@ -3,15 +3,14 @@
 //
 // With `records`, the cache is split among groups. Each leaves its sums, top and total there, for merge.wgsl.
 
-// Run by run, each of the four.
-var<workgroup> queries: array<mat4x4f, WORKERS>;
+// Run by run, each of the four. In the end it holds each worker's sums instead.
+var<workgroup> queries: array<mat4x4f, {{ head // 4 }}>;
 var<workgroup> weights: array<vec4f, WORKERS>;
-var<workgroup> parts: array<mat4x4f, WORKERS>;
 
 fn scores_of(key: u32) -> vec4f {
     var scores = vec4f();
     for (var i = 0u; 16 * i < p.k.shape.x; i++) {
-        let run = values(k_run(key, i));
+        let run = k_run(key, i);
         scores += vec4f({% for query in range(4) %}inner(run, queries[4 * i + {{ query }}]), {% endfor %});
     }
     if p.softcap != 0 {
@@ -29,9 +28,8 @@ fn work(group: u32) {
     let heads = at.z * sharers + picks % sharers;
     let tokens = picks / sharers;
     let cache = vec2u(at.z, at.w / (p.q.shape.w / p.k.shape.w));
-    if worker / 4 * 16 < p.q.shape.x {
-        let row = q_at(vec4u(0, tokens[worker % 4], heads[worker % 4], at.w));
-        queries[worker] = q_run(row, worker / 4).codes * p.scale;
+    for (var i = worker; i / 4 * 16 < p.q.shape.x; i += WORKERS) {
+        queries[i] = q_run(q_at(vec4u(0, tokens[i % 4], heads[i % 4], at.w)), i / 4) * p.scale;
     }
     workgroupBarrier();
 
@@ -70,7 +68,7 @@ fn work(group: u32) {
             for (var i = worker / runs; i < WORKERS && worker < teams * runs; i += teams) {
                 let weight = weights[i];
                 if any(weight != vec4f()) {
-                    let run = values(v_run(v_at(vec4u(0, first + i, cache)), worker % runs));
+                    let run = v_run(v_at(vec4u(0, first + i, cache)), worker % runs);
 {% for query in "xyzw" %}
                     sums_{{ query }} += run * weight.{{ query }};
 {% endfor %}
@@ -82,7 +80,7 @@ fn work(group: u32) {
 
     for (var query = 0u; query < min(4, query_count - 4 * at.y); query++) {
         workgroupBarrier();
-        parts[worker] = sums_x;
+        queries[worker] = sums_x;
         sums_x = sums_y;
         sums_y = sums_z;
         sums_z = sums_w;
@@ -96,7 +94,7 @@ fn work(group: u32) {
         for (var column = worker; column < p.v.shape.x; column += WORKERS) {
             var sum = 0.0;
             for (var team = 0u; team < teams; team++) {
-                sum += parts[team * runs + column / 16][column / 4 % 4][column % 4];
+                sum += queries[team * runs + column / 16][column / 4 % 4][column % 4];
             }
 {% if slot.records %}
             records_put(records_at(vec4u(column, record)), sum);

@@ -34,7 +34,7 @@ fn work(group: u32) {
     }
 {% endif %}
 {% elif slot.x.runs %}
-    var run = values(x_run(x_at(vec4u(0, index.yzw)), index.x / 16));
+    var run = x_run(x_at(vec4u(0, index.yzw)), index.x / 16);
     for (var i = 0u; i < 16; i++) {
         out_put(destination(flat + i), run[i / 4][i % 4]);
     }

@@ -1,11 +1,6 @@
 // A function of one value, or of two. With `ids`, the second is in the row of `b` that an id names.
 
-fn work(group: u32) {
-    let flat = group * WORKERS + worker;
-    if flat >= value_count(p.out.shape) {
-        return;
-    }
-    let index = unflatten(flat, p.out.shape);
+fn value_at(index: vec4u) -> f32 {
     var b = 0.0;
 {% if slot.ids %}
     let id = id_at(vec4u(index.yz, 0, 0));
@@ -13,11 +8,7 @@ fn work(group: u32) {
         b = b_value(b_at(vec4u(index.x, id, 0, 0)));
     }
 {% elif slot.b %}
-    var repeated = index;
-    if any(index >= p.b.shape) {
-        repeated %= p.b.shape;
-    }
-    b = b_value(b_at(repeated));
+    b = b_value(b_at(repeated(index, p.b.shape)));
 {% endif %}
-    out_put(out_at(index), apply(x_value(x_at(index)), b));
+    return apply(x_value(x_at(index)), b);
 }

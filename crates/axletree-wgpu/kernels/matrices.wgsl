@@ -20,8 +20,8 @@ fn stage(corner: vec4u, first: u32, job: u32) {
     var w = mat4x4f();
     var x = mat4x4f();
     if 16 * index < p.x.shape.x {
-        w = values(w_run(rows.x, index));
-        x = x_run(rows.y, index).codes;
+        w = w_run(rows.x, index);
+        x = x_run(rows.y, index);
     }
     let peak = max(max(abs(x[0]), abs(x[1])), max(abs(x[2]), abs(x[3])));
     peaks[job] = max(peaks[job], max(max(peak.x, peak.y), max(peak.z, peak.w)));

@@ -18,12 +18,8 @@ fn {{ w }}_product(first_row: u32, matrix: vec2u, tokens: vec4u) -> f32 {
 {% endfor %}
 {% for column in range(columns) %}
         {
-            let x = x_run(tokens[{{ column }}], i).codes;
-            var dots = vec4f(inner(rx.codes, x), inner(ry.codes, x), inner(rz.codes, x), inner(rw.codes, x));
-{% if not s.is_float %}
-            dots *= vec4f(rx.scale, ry.scale, rz.scale, rw.scale);
-            dots += vec4f(rx.shift, ry.shift, rz.shift, rw.shift) * dot(x[0] + x[1] + x[2] + x[3], vec4f(1));
-{% endif %}
+            let x = x_run(tokens[{{ column }}], i);
+            let dots = vec4f(inner(rx, x), inner(ry, x), inner(rz, x), inner(rw, x));
             sums[{{ column }}] += dots;
         }
 {% endfor %}

@@ -16,11 +16,12 @@ fn work(group: u32) {
         let value = x_value(start + i * p.x.strides.x) - centre;
         squares += value * value;
     }
-    let scale = inverseSqrt(group_sum(vec4f(squares)).x / f32(len) + p.eps);
+    squares = group_sum(vec4f(squares)).x;
+    let scale = {{ "1 / max(sqrt(squares), p.eps)" if unit_length else "inverseSqrt(squares / f32(len) + p.eps)" }};
     for (var i = worker; i < len; i += WORKERS) {
         var value = (x_value(start + i * p.x.strides.x) - centre) * scale;
 {% if slot.gain %}
-        value *= gain_value(gain_at(vec4u(i, row.yzw) % p.gain.shape));
+        value *= gain_value(gain_at(repeated(vec4u(i, row.yzw), p.gain.shape)));
 {% endif %}
         out_put(out_at(vec4u(i, row.yzw)), value);
     }

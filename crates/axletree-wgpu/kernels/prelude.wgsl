@@ -71,6 +71,16 @@ fn unflatten(flat: u32, shape: vec4u) -> vec4u {
     return vec4u(flat - row * shape.x, row - matrix * shape.y, matrix % shape.z, matrix / shape.z);
 }
 
+// The index in a tensor of this shape that broadcasts.
+fn repeated(index: vec4u, shape: vec4u) -> vec4u {
+    // Division is slow, and most dimensions are either whole or 1.
+    let near = select(index, vec4u(), shape == vec4u(1));
+    if all(near < shape) {
+        return near;
+    }
+    return near % shape;
+}
+
 // The index of a row's first value.
 fn row_index(row: u32, shape: vec4u) -> vec4u {
     return unflatten(row, vec4u(1, shape.yzw));

@@ -36,3 +36,26 @@ fn group_{{ name }}(value: vec4f) -> vec4f {
 {% endif %}
 }
 {% endfor %}
+
+// The sum over each team of `size` neighbouring workers, a power of two.
+fn team_sum(value: vec4f, size: u32) -> vec4f {
+    var sum = value;
+{% if subgroups %}
+    let width = min(size, WORKERS / subgroup_count);
+    for (var reach = 1u; reach < width; reach *= 2) {
+        sum += subgroupShuffleXor(sum, reach);
+    }
+{% else %}
+    let width = 1u;
+{% endif %}
+    if width < size {
+        workgroupBarrier();
+        partial[worker] = sum;
+        workgroupBarrier();
+        sum = vec4f();
+        for (var member = 0u; member < size; member += width) {
+            sum += partial[(worker & ~(size - 1)) + member];
+        }
+    }
+    return sum;
+}

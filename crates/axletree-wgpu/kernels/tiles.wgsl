@@ -16,9 +16,9 @@ fn work(group: u32) {
         var run = mat4x4f();
         if 16 * index < p.x.shape.x {
             if worker < 128 {
-                run = values(w_run(rows.x, index));
+                run = w_run(rows.x, index);
             } else {
-                run = x_run(rows.y, index).codes;
+                run = x_run(rows.y, index);
             }
         }
         workgroupBarrier();

@@ -14,7 +14,7 @@ const LARGEST_PAGE: usize = 16 << 10;
 const MAX_BINDING: usize = 1 << 31;
 const WORKERS: u32 = 256;
 const GROUP_MEMORY: u32 = 32 << 10;
-const BINDINGS: u32 = 8;
+const BINDINGS: u32 = 16;
 
 /// What only the driver's own interface tells.
 pub(crate) struct Facts {

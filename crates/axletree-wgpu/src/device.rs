@@ -16,6 +16,9 @@ use crate::{Storage, lock, lower, native};
 
 /// From this many tokens, a matmul is worth uploading the host's weights for.
 const OFFLOAD_TOKENS: usize = 256;
+/// Likewise for experts: the tokens in all, and the rows for each expert on average.
+const OFFLOAD_EXPERT_TOKENS: usize = 32;
+const OFFLOAD_EXPERT_ROWS: usize = 8;
 
 // Conformance cases, beyond the common self-test, that reach the fused, split and cooperative kernels.
 const FUSED_CASES: [&str; 2] = ["chain/feed_forward/Q8_0/Temporary/1", "attention/F16/head_64/5_tokens/1100_cells"];
@@ -131,6 +134,15 @@ impl WgpuDevice {
     }
 }
 
+fn is_worth_uploading(node: &Node) -> bool {
+    let (experts, output) = (node.inputs()[0].layout.shape()[2], &node.output().layout);
+    match node.op() {
+        Op::MatMul => output.rows() >= OFFLOAD_TOKENS,
+        Op::MatMulId => output.shape()[2] >= OFFLOAD_EXPERT_TOKENS && output.rows() >= OFFLOAD_EXPERT_ROWS * experts,
+        _ => false,
+    }
+}
+
 // SAFETY: lowering keeps every address inside an operand whose layout the core has checked, and kernels check each
 // index that comes from data. It uses no other owner's memory.
 unsafe impl backend::Device for WgpuDevice {
@@ -172,7 +184,7 @@ unsafe impl backend::Device for WgpuDevice {
     fn supports(&self, node: &Node) -> Support {
         match lower::refusal(node, self.gpu.card.max_binding) {
             Some(reason) => Support::No(reason),
-            None if *node.op() == Op::MatMul && node.output().layout.rows() >= OFFLOAD_TOKENS => Support::Offload,
+            None if is_worth_uploading(node) => Support::Offload,
             None => Support::Yes,
         }
     }

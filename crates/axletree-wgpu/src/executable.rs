@@ -8,6 +8,7 @@ use axletree_core::{Error, Layout, Program, Result, RunOptions};
 use wgpu::BufferUsages;
 
 use crate::card::ALIGNMENT;
+use crate::codebooks;
 use crate::context::Context;
 use crate::fence::Status;
 use crate::kernel::{Role, Slot};
@@ -52,15 +53,21 @@ struct Constants {
 }
 
 impl Constants {
+    /// The codebooks come first, if any launch needs them.
     fn new(context: &Context, launches: &[Launch]) -> Result<Constants> {
-        let tables =
-            launches.iter().flat_map(|launch| &launch.arguments).filter_map(|argument| match &argument.source {
-                Source::Table(values) => Some(size_of_val(&**values)),
-                _ => None,
-            });
-        let size = launches.iter().map(parameter_bytes).chain(tables).map(|len| len.next_multiple_of(ALIGNMENT)).sum();
+        let sources = || launches.iter().flat_map(|launch| &launch.arguments).map(|argument| &argument.source);
+        let tables = sources().filter_map(|source| match source {
+            Source::Table(values) => Some(size_of_val(&**values)),
+            _ => None,
+        });
+        let first: &[u8] =
+            if sources().any(|source| matches!(source, Source::Codebooks)) { &codebooks::TABLE } else { &[] };
+        let parts = launches.iter().map(parameter_bytes).chain(tables).chain([first.len()]);
+        let size = parts.map(|len| len.next_multiple_of(ALIGNMENT)).sum();
         let buffer = context.buffer(size, BufferUsages::UNIFORM | BufferUsages::STORAGE | BufferUsages::COPY_DST)?;
-        Ok(Constants { buffer, bytes: Vec::with_capacity(size) })
+        let mut constants = Constants { buffer, bytes: Vec::with_capacity(size) };
+        constants.add(first);
+        Ok(constants)
     }
 
     fn add(&mut self, bytes: &[u8]) -> Place {
@@ -85,12 +92,14 @@ fn alignment(argument: &Argument, start: usize) -> usize {
     let (layout, dtype) = (&argument.layout, argument.layout.dtype());
     let outer = (1..4).filter(|&axis| layout.shape()[axis] > 1).map(|axis| layout.strides()[axis]);
     let rows = outer.fold(start, |bits, stride| bits | stride);
-    let whole_runs = match dtype.is_float() {
-        true => layout.has_contiguous_rows() && layout.shape()[0].is_multiple_of(16),
-        false => dtype.block_bytes().is_multiple_of(16),
+    let whole_runs = match dtype.is_quantized() {
+        true => dtype.block_bytes().is_multiple_of(16),
+        false => layout.has_contiguous_rows() && layout.shape()[0].is_multiple_of(16),
     };
     if argument.role == Role::Runs && whole_runs && rows.is_multiple_of(16) {
         16
+    } else if dtype.is_quantized() && (rows | dtype.block_bytes()).is_multiple_of(4) {
+        4
     } else if (rows | dtype.block_bytes()).is_multiple_of(2) {
         2
     } else {
@@ -108,6 +117,7 @@ impl Workspace<'_> {
                 memory::locate(&self.program.buffers()[*index], &argument.layout, self.context)?
             }
             (Source::Table(values), _) => constants.add(bytemuck::cast_slice(values)),
+            (Source::Codebooks, _) => whole(&constants.buffer),
             (Source::Status, _) => whole(&self.status.words),
             (Source::Scratch, scratch) => whole(&scratch.expect("the stream has made what the nodes ask for").buffer),
         })

@@ -6,7 +6,7 @@ use axletree_core::{DType, Error, ErrorKind, Result};
 use minijinja::{Environment, Value, context};
 
 use crate::context::Context;
-use crate::lock;
+use crate::{codebooks, lock};
 
 macro_rules! templates {
     ($($name:ident: $($file:literal),+;)*) => {
@@ -34,20 +34,28 @@ macro_rules! templates {
 
 templates! {
     Argsort: "argsort";
-    Attention: "formats", "reduce", "functions", "masks", "attention";
-    Copy: "formats", "encode", "indices", "copy";
-    Elementwise: "functions", "indices", "elementwise";
+    Attention: "formats", "blocks", "reduce", "functions", "masks", "attention";
+    Cast: "each_value", "cast";
+    Copy: "formats", "blocks", "encode", "indices", "copy";
+    CumSum: "cumsum";
+    Elementwise: "angles", "functions", "indices", "each_value", "elementwise";
+    Fill: "each_value", "fill";
     Mark: "mark";
-    Matrices: "formats", "reduce", "matmul", "matrices";
-    Matvec: "formats", "reduce", "functions", "indices", "matmul", "matvec";
+    Matrices: "formats", "blocks", "reduce", "matmul", "matrices";
+    Matvec: "formats", "blocks", "reduce", "functions", "indices", "matmul", "matvec";
     Merge: "masks", "merge";
     Norm: "reduce", "norm";
-    Pad: "pad";
-    Rope: "rope";
+    Pad: "each_value", "pad";
+    Recurrence: "reduce", "functions", "indices", "recurrence";
+    Resample: "indices", "each_value", "resample";
+    Rope: "angles", "rope";
     SetRows: "reduce", "encode", "indices", "set_rows";
+    ShortConv: "each_value", "short_conv";
     Softmax: "reduce", "masks", "softmax";
+    Solve: "solve";
     SumRows: "reduce", "sum_rows";
-    Tiles: "formats", "matmul", "tiles";
+    Tiles: "formats", "blocks", "matmul", "tiles";
+    Triangle: "each_value", "triangle";
 }
 
 /// How a kernel uses a tensor.
@@ -66,7 +74,7 @@ pub(crate) struct Slot {
     pub(crate) name: &'static str,
     pub(crate) dtype: DType,
     pub(crate) role: Role,
-    /// 16, 2 or 1: what the address of every block or run is a multiple of.
+    /// 16, 4, 2 or 1: what the address of every block or run is a multiple of.
     pub(crate) alignment: usize,
     /// wgpu lets no dispatch bind one buffer both ways, so an input in a result's buffer is writable too.
     pub(crate) writable: bool,
@@ -92,13 +100,6 @@ pub(crate) struct Pipeline {
     pub(crate) code: wgpu::ComputePipeline,
 }
 
-/// Whether kernels can read this type as real numbers.
-pub(crate) fn can_decode(dtype: DType) -> bool {
-    use DType::*;
-    dtype.is_float()
-        || [Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, IQ4_NL, MXFP4, IQ4_XS, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K].contains(&dtype)
-}
-
 impl Slot {
     /// WGSL stores whole words, so anything narrower is written with atomic operations.
     fn is_atomic(&self) -> bool {
@@ -106,19 +107,21 @@ impl Slot {
     }
 
     fn describe(&self) -> Value {
-        let levels = match self.dtype {
-            DType::IQ4_NL | DType::IQ4_XS => Some(axletree_quant::IQ4_LEVELS),
-            DType::MXFP4 => Some(axletree_quant::FP4_LEVELS),
-            _ => None,
-        };
-        let words = |levels: [i8; 16]| bytemuck::cast::<_, [u32; 4]>(levels).map(|word| word.to_string()).join(", ");
+        use DType::*;
+        let levels = matches!(self.dtype, IQ4_NL | IQ4_XS).then(|| Value::from_iter(axletree_quant::IQ4_LEVELS));
         context! {
             name => self.name,
             type => self.dtype.name(),
             is_float => self.dtype.is_float(),
             block_len => self.dtype.block_len(),
             block_bytes => self.dtype.block_bytes(),
-            levels => levels.map(words),
+            levels => levels,
+            codebook => codebooks::start(self.dtype),
+            // Other codes never reach their sign bit, and are cheaper to unpack without it.
+            signed => matches!(
+                self.dtype,
+                Q8_0 | MXFP4 | NVFP4 | IQ4_NL | IQ4_XS | IQ3_S | IQ3_XXS | IQ2_S | IQ2_XS | IQ2_XXS
+            ),
             alignment => self.alignment,
             runs => self.role == Role::Runs,
             written => self.role == Role::Written,
@@ -138,6 +141,7 @@ impl Kernel {
             ("subgroups", self.subgroups.into()),
             ("function", self.function.into()),
             ("writes_bits", self.slots.iter().any(Slot::is_atomic).into()),
+            ("reads_blocks", self.slots.iter().any(|slot| slot.role == Role::Runs && slot.dtype.is_quantized()).into()),
             ("slot", Value::from_pairs(self.slots.iter().map(|slot| slot.name).zip(slots.clone()))),
             ("slots", slots.into_iter().collect()),
             ("numbers", numbers.collect()),

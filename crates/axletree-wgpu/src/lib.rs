@@ -17,6 +17,7 @@
 
 mod backend;
 mod card;
+mod codebooks;
 mod context;
 mod device;
 mod executable;

@@ -8,8 +8,9 @@ use crate::kernel::{Role, Template};
 
 const WORKERS: usize = 64;
 const QUERIES: usize = 4;
-/// Each worker loads one run of one query.
-pub(super) const MAX_HEAD: usize = WORKERS / QUERIES * 16;
+/// The room for queries is one of these, so that usual heads leave room for more groups.
+const USUAL_HEAD: usize = 256;
+pub(super) const MAX_HEAD: usize = 576;
 /// Splitting stops at this many groups.
 const ENOUGH_GROUPS: usize = 512;
 
@@ -24,7 +25,7 @@ pub(super) fn scratch_size(keys: &Layout, output: &Layout) -> usize {
 }
 
 pub(super) fn launches(piece: &Piece, scale: f32, softcap: f32) -> Vec<Launch> {
-    let ([_, tokens, heads, batches], [_, cells, caches, _]) =
+    let ([width, tokens, heads, batches], [_, cells, caches, _]) =
         (piece.inputs[0].layout.shape(), piece.inputs[1].layout.shape());
     let (output, sinks) = (&piece.output, piece.inputs.get(4));
     let groups = (tokens * heads / caches).div_ceil(QUERIES) * caches * batches;
@@ -37,6 +38,7 @@ pub(super) fn launches(piece: &Piece, scale: f32, softcap: f32) -> Vec<Launch> {
         .reads("mask", piece.inputs.get(3))
         .real("scale", scale)
         .real("softcap", softcap)
+        .constant("head", if width > USUAL_HEAD { MAX_HEAD } else { USUAL_HEAD })
         .count("span", span)
         .count("splits", splits);
     if splits == 1 {

@@ -2,8 +2,8 @@
 
 use axletree_core::{Binary, Op, Operand, Program};
 
-use super::simple::{self, Function};
-use super::{Launch, Piece, Target, products};
+use super::function::Function;
+use super::{Launch, Piece, Target, products, simple};
 
 /// The nodes from one on that are each a single piece and have something to do.
 struct Run<'a> {

@@ -5,6 +5,7 @@ use std::ops::Range;
 use axletree_core::{DType, Layout, Operand};
 
 use super::Piece;
+use crate::codebooks;
 use crate::kernel::{Kernel, Role, Slot, Template};
 
 pub(crate) enum Source {
@@ -12,6 +13,7 @@ pub(crate) enum Source {
     Buffer(usize),
     Status,
     Scratch,
+    Codebooks,
     Table(Vec<f32>),
 }
 
@@ -84,7 +86,16 @@ impl Launch {
     }
 
     pub(super) fn tensor(self, name: &'static str, role: Role, operand: &Operand) -> Launch {
-        self.argument(name, role, Source::Buffer(operand.buffer), operand.layout)
+        let launch = self.argument(name, role, Source::Buffer(operand.buffer), operand.layout);
+        if role == Role::Runs && codebooks::start(operand.layout.dtype()).is_some() && !launch.has("codebooks") {
+            let layout = small(DType::I32, &[codebooks::TABLE.len() / 4]);
+            return launch.argument("codebooks", Role::Values, Source::Codebooks, layout);
+        }
+        launch
+    }
+
+    fn has(&self, name: &str) -> bool {
+        self.arguments.iter().any(|argument| argument.name == name)
     }
 
     /// Adds an input, if there is one.
@@ -100,9 +111,9 @@ impl Launch {
         self.tensor("out", Role::Written, operand)
     }
 
-    /// Adds what indices.wgsl needs. The ids are the piece's last input.
+    /// Adds what indices.wgsl needs.
     pub(super) fn ids(self, piece: &Piece) -> Launch {
-        self.reads("ids", piece.inputs.last())
+        self.reads("ids", piece.op.description().indices.map(|indices| &piece.inputs[indices.input]))
             .count("first_id", piece.first_id)
             .count("id_count", piece.id_count)
             .status()

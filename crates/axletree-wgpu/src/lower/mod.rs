@@ -1,25 +1,27 @@
 //! Turns a program's nodes into launches of kernels. Nothing here needs a device.
 
 mod attention;
+mod function;
 mod fusion;
 mod launch;
 mod pieces;
 mod products;
+mod recurrence;
 mod simple;
 
-use axletree_core::{DType, Error, ErrorKind, Layout, Node, Op, Program, Result};
+use axletree_core::{Error, ErrorKind, Layout, Node, Op, Program, Result};
 
 pub(crate) use launch::{Argument, Launch, Source};
 pub(crate) use pieces::Piece;
 
 use crate::card::Abilities;
-use crate::kernel::can_decode;
 
 /// Kernels count values in 32 bits. They count weights only by rows and runs.
 const MAX_VALUES: usize = (1 << 31) - 1;
-/// Finding repeated ids, and sorting, take time that grows with the square of these.
+/// Finding repeated ids, sorting and solving take time that grows with the square of these.
 const MAX_WRITTEN_ROWS: usize = 1 << 15;
 const MAX_SORTED: usize = 1 << 13;
+const MAX_UNKNOWNS: usize = 1 << 8;
 
 pub(crate) struct Target {
     pub(crate) abilities: Abilities,
@@ -54,6 +56,8 @@ fn alone(piece: &Piece, target: &Target) -> Vec<Launch> {
         Op::MatMul => vec![products::product(piece, target)],
         Op::MatMulId => vec![products::experts(piece)],
         Op::Attention { scale, softcap } => attention::launches(piece, scale, softcap),
+        Op::SsmScan { snapshots } | Op::GatedDeltaNet { snapshots } => vec![recurrence::launch(piece, snapshots)],
+        Op::Concat { axis } => simple::concat(piece, axis as usize),
         _ => simple::launch(piece).into_iter().collect(),
     }
 }
@@ -65,35 +69,42 @@ pub(crate) fn refusal(node: &Node, max_binding: usize) -> Option<String> {
 
 fn check(node: &Node) -> Result<()> {
     let (first, output) = (&node.inputs()[0].layout, &node.output().layout);
-    let is_verbatim = *node.op() == Op::Copy && first.dtype() == output.dtype() && first.dtype() != DType::F8_E4M3;
     for layout in node.inputs().iter().map(|input| &input.layout).chain([output]) {
-        let dtype = layout.dtype();
-        require(is_verbatim || dtype.is_integer() || can_decode(dtype), format_args!("it has no kernels for {dtype}"))?;
         let count = if layout.is_weights() { layout.rows() } else { layout.len() };
         let is_countable = layout.shape().into_iter().chain([count]).all(|len| len <= MAX_VALUES);
         require(is_countable, format_args!("{layout} has more values than its kernels can count"))?;
     }
     let encodes = |layout: &Layout| {
         let dtype = layout.dtype();
-        require(dtype.is_float() || [DType::Q8_0, DType::Q4_0].contains(&dtype), "it writes only Q8_0 and Q4_0 blocks")
+        require(axletree_quant::can_encode(dtype), format_args!("it cannot write {dtype}"))
     };
     let at_most = |count: usize, limit: usize, what: &str| {
         require(count <= limit, format_args!("it takes at most {limit} {what}"))
     };
     match node.op() {
-        Op::Copy if is_verbatim => Ok(()),
+        Op::Copy if first.dtype() == output.dtype() => Ok(()),
         Op::Copy => {
-            require(first.dtype().is_float() || output.dtype().is_float(), "it cannot turn blocks into other blocks")?;
+            require(
+                !first.dtype().is_quantized() || output.dtype().is_float(),
+                "it cannot turn blocks into other blocks",
+            )?;
             encodes(output)
         }
         Op::SetRows => encodes(output).and(at_most(first.shape()[1], MAX_WRITTEN_ROWS, "rows to write")),
-        Op::ArgSort { .. } => at_most(first.shape()[0], MAX_SORTED, "values to sort"),
+        Op::ArgSort { .. } | Op::TopK { .. } => at_most(first.shape()[0], MAX_SORTED, "values to sort"),
         Op::Attention { .. } => {
             at_most(first.shape()[0].max(output.shape()[0]), attention::MAX_HEAD, "values in a head")
         }
-        Op::RmsNorm { .. } | Op::LayerNorm { .. } | Op::SoftMax { .. } | Op::SumRows | Op::Pad { .. } => Ok(()),
-        Op::MatMul | Op::MatMulId | Op::AddId | Op::GetRows | Op::Rope(_) => Ok(()),
-        op => require(simple::Function::of(op).is_some(), "it does not know this op"),
+        Op::SsmScan { .. } | Op::GatedDeltaNet { .. } => {
+            require(first.shape()[0] > 0, "the state is empty")?;
+            at_most(first.shape()[0], recurrence::MAX_KEYS, "values in a row of a state")
+        }
+        Op::SolveTriangular => at_most(first.shape()[0], MAX_UNKNOWNS, "unknowns"),
+        Op::RmsNorm { .. } | Op::LayerNorm { .. } | Op::L2Norm { .. } | Op::SoftMax { .. } => Ok(()),
+        Op::SumRows | Op::CumSum | Op::Pad { .. } | Op::Concat { .. } | Op::Resample { .. } | Op::SsmConv => Ok(()),
+        Op::Cast | Op::Fill { .. } | Op::Triangle { .. } | Op::Rope(_) | Op::MultiRope(..) => Ok(()),
+        Op::MatMul | Op::MatMulId | Op::AddId | Op::GetRows => Ok(()),
+        op => require(function::Function::of(op).is_some(), "it does not know this op"),
     }
 }
 

@@ -1,44 +1,11 @@
 //! The ops that work value by value or row by row.
 
-use axletree_core::{Binary, DType, Glu, Layout, Op, Operand, Rope, Unary};
+use axletree_core::{DType, Layout, Op, Operand, Rope, Sections};
 
+use super::function::Function;
 use super::launch::small;
 use super::{Launch, Piece, Source};
 use crate::kernel::{Role, Template};
-
-/// An op of one or two values, as an expression in `a`, `b` and two parameters.
-pub(super) struct Function(&'static str, [f32; 2]);
-
-impl Function {
-    pub(super) fn of(op: &Op) -> Option<Function> {
-        let plain = |text| Function(text, [0.0; 2]);
-        Some(match *op {
-            Op::Binary(Binary::Add) | Op::AddId => plain("a + b"),
-            Op::Binary(Binary::Sub) => plain("a - b"),
-            Op::Binary(Binary::Mul) => plain("a * b"),
-            Op::Binary(Binary::Div) => plain("a / b"),
-            Op::Unary(Unary::Affine { scale, bias }) => Function("a * p.first + p.second", [scale, bias]),
-            Op::Unary(Unary::Clamp { min, max }) => Function("max(min(a, p.second), p.first)", [min, max]),
-            Op::Unary(Unary::Relu) => plain("max(a, 0)"),
-            Op::Unary(Unary::Sigmoid) => plain("sigmoid(a)"),
-            Op::Unary(Unary::Silu) => plain("a * sigmoid(a)"),
-            Op::Unary(Unary::Gelu) => plain("gelu(a)"),
-            Op::Unary(Unary::Tanh) => plain("hyperbolic_tangent(a)"),
-            Op::Glu(Glu::Silu) => plain("a * sigmoid(a) * b"),
-            Op::Glu(Glu::Gelu) => plain("gelu(a) * b"),
-            Op::Glu(Glu::ClampedSilu { alpha, limit }) => Function(
-                "min(a, p.second) * sigmoid(p.first * min(a, p.second)) * (max(min(b, p.second), -p.second) + 1)",
-                [alpha, limit],
-            ),
-            _ => return None,
-        })
-    }
-
-    pub(super) fn add_to(self, launch: Launch) -> Launch {
-        let Function(text, [first, second]) = self;
-        Launch { function: Some(text), ..launch }.real("first", first).real("second", second)
-    }
-}
 
 /// `None` for an op that the device has declined.
 pub(super) fn launch(piece: &Piece) -> Option<Launch> {
@@ -46,23 +13,40 @@ pub(super) fn launch(piece: &Piece) -> Option<Launch> {
     let by_rows = |template| Launch::by_rows(template, &x.layout).reads("x", x).writes(output);
     let by_values = |template| Launch::for_each(template, output.layout.len()).reads("x", x).writes(output);
     Some(match piece.op {
-        Op::Copy => {
-            let [x, output] = as_words([*x, *output]).unwrap_or([*x, *output]);
-            copy(&x, &output)
-        }
+        Op::Copy => transfer(x, output),
         Op::GetRows => copy(x, output).ids(piece),
         Op::SetRows => by_rows(Template::SetRows).ids(piece),
-        Op::RmsNorm { .. } | Op::LayerNorm { .. } => norm(piece, output),
+        Op::RmsNorm { .. } | Op::LayerNorm { .. } | Op::L2Norm { .. } => norm(piece, output),
         Op::SoftMax { scale } => {
             by_rows(Template::Softmax).reads("mask", input(1)).reads("sinks", input(2)).real("scale", scale)
         }
         Op::SumRows => by_rows(Template::SumRows),
         Op::ArgSort { descending } => by_values(Template::Argsort).count("descending", descending.into()),
+        Op::TopK { .. } => {
+            Launch::for_each(Template::Argsort, x.layout.len()).reads("x", x).writes(output).count("descending", 1)
+        }
+        Op::CumSum => by_rows(Template::CumSum),
+        Op::Cast => by_values(Template::Cast),
+        Op::Fill { start, step } => {
+            Launch::for_each(Template::Fill, output.layout.len()).writes(output).real("start", start).real("step", step)
+        }
+        Op::Triangle { upper, diagonal } => {
+            by_values(Template::Triangle).count("upper", upper.into()).count("diagonal", diagonal.into())
+        }
+        Op::SolveTriangular => Launch::for_each(Template::Solve, output.layout.len() / output.layout.shape()[1])
+            .reads("x", x)
+            .reads("b", input(1))
+            .writes(output),
+        Op::SsmConv => by_values(Template::ShortConv).reads("w", input(1)),
+        Op::Resample { axis } => {
+            by_values(Template::Resample).reads("w", input(2)).count("axis", axis as usize).ids(piece)
+        }
         Op::Pad { before, .. } => ["before0", "before1", "before2", "before3"]
             .into_iter()
             .zip(before)
             .fold(by_values(Template::Pad), |launch, (name, zeros)| launch.count(name, zeros as usize)),
-        Op::Rope(rope) => rotate(piece, &rope),
+        Op::Rope(rope) => rotate(piece, &rope, None),
+        Op::MultiRope(rope, sections) => rotate(piece, &rope, Some(sections)),
         Op::AddId => Function::of(&piece.op)?.add_to(by_values(Template::Elementwise)).reads("b", input(1)).ids(piece),
         _ => Function::of(&piece.op)?.add_to(elementwise(piece)),
     })
@@ -82,6 +66,21 @@ fn elementwise(piece: &Piece) -> Launch {
         .reads("x", &operands[1])
         .reads("b", operands.get(2))
         .writes(&operands[0])
+}
+
+/// Copies each input to its part of the result.
+pub(super) fn concat(piece: &Piece, axis: usize) -> Vec<Launch> {
+    let (output, joint) = (piece.output, piece.inputs[0].layout.shape()[axis]);
+    let parts = [0..joint, joint..output.layout.shape()[axis]].map(|range| Operand {
+        layout: output.layout.slice(axis, range).expect("the inputs are whole blocks"),
+        ..output
+    });
+    piece.inputs.iter().zip(&parts).map(|(x, part)| transfer(x, part)).collect()
+}
+
+fn transfer(x: &Operand, output: &Operand) -> Launch {
+    let [x, output] = as_words([*x, *output]).unwrap_or([*x, *output]);
+    copy(&x, &output)
 }
 
 /// Both sides of a copy as plain words, if that is all that it moves.
@@ -106,27 +105,27 @@ fn copy(x: &Operand, output: &Operand) -> Launch {
 }
 
 pub(super) fn norm(piece: &Piece, output: &Operand) -> Launch {
-    let (centred, eps) = match piece.op {
-        Op::LayerNorm { eps } => (1, eps),
-        Op::RmsNorm { eps } => (0, eps),
-        _ => unreachable!("it is called only for norms"),
+    let (Op::RmsNorm { eps } | Op::LayerNorm { eps } | Op::L2Norm { eps }) = piece.op else {
+        unreachable!("it is called only for norms")
     };
     let x = &piece.inputs[0];
     Launch::by_rows(Template::Norm, &x.layout)
         .reads("x", x)
         .writes(output)
         .real("eps", eps)
-        .constant("centred", centred)
+        .constant("centred", matches!(piece.op, Op::LayerNorm { .. }).into())
+        .constant("unit_length", matches!(piece.op, Op::L2Norm { .. }).into())
 }
 
-fn rotate(piece: &Piece, rope: &Rope) -> Launch {
+fn rotate(piece: &Piece, rope: &Rope, sections: Option<Sections>) -> Launch {
     let (x, pairs) = (&piece.inputs[0], rope.dims as usize / 2);
     let rates = (0..pairs).map(|pair| (f64::from(rope.frequency(pair)) * std::f64::consts::FRAC_2_PI) as f32);
+    let rates = rates.chain((0..pairs).map(|pair| sections.map_or(0, |sections| sections.position(pair)) as f32));
     Launch::for_each(Template::Rope, x.layout.shape()[0].div_ceil(2) * x.layout.rows())
         .reads("x", x)
         .reads("positions", &piece.inputs[1])
         .reads("factors", piece.inputs.get(2))
-        .argument("rates", Role::Values, Source::Table(rates.collect()), small(DType::F32, &[pairs]))
+        .argument("rates", Role::Values, Source::Table(rates.collect()), small(DType::F32, &[pairs, 2]))
         .writes(&piece.output)
         .real("magnitude", rope.magnitude)
         .count("halves", rope.halves.into())

@@ -12,7 +12,15 @@ use crate::settings::Settings;
 use crate::{lock, native};
 
 /// Cases that between them use every template.
-const SAMPLE: [&str; 14] = [
+const SAMPLE: &[&str] = &[
+    "cast/sample_0/Dense",
+    "cumsum/sample_0/Dense",
+    "fill/sample_1/Dense",
+    "resample/sample_1/Dense",
+    "solve_triangular/sample_0/Dense",
+    "triangle/sample_1/Dense",
+    "chain/delta_net/swapped/35",
+    "chain/short_conv/apart/2_",
     "chain/layer/Q4_K/Reused/1",
     "matmul/Q4_K/Weights/512x37x5",
     "argsort/descending/ties",
@@ -91,6 +99,18 @@ fn assert_translate(device: &Device) {
     println!("{} kernels translated", kernels.len());
 }
 
+#[test]
+#[ignore = "it runs the cases that AXLETREE_CASES names"]
+fn chosen_cases_pass() {
+    let Ok(filters) = std::env::var("AXLETREE_CASES") else { return };
+    on_device(|| {
+        let device = untested(Settings::from_environment().unwrap());
+        let reports = filters.split(',').map(|filter| Suite::new().filter(filter).run(&device));
+        let failures = reports.filter(|report| !report.is_ok() || report.passed() == 0);
+        assert_eq!(failures.inspect(|report| println!("{report}")).count(), 0);
+    });
+}
+
 fn whole_suite(width: u32, settings: Settings) -> Device {
     let device = untested(settings);
     assert_width(&device, width);
@@ -125,7 +145,7 @@ fn a_sample_passes_with_wide_subgroups_and_no_fusion() {
     on_device_of_width(16, || {
         let device = untested(Settings { no_fusion: true, ..plain() });
         assert_width(&device, 16);
-        passes(&device, &SAMPLE);
+        passes(&device, SAMPLE);
     });
 }
 
@@ -148,7 +168,7 @@ fn a_sample_passes_with_matrices() {
 fn a_sample_passes_and_translates_with_no_subgroups() {
     on_device(|| {
         let device = untested(Settings { no_subgroups: true, ..Settings::default() });
-        passes(&device, &SAMPLE);
+        passes(&device, SAMPLE);
         assert_translate(&device);
     });
 }
@@ -262,6 +282,6 @@ fn a_sample_passes_with_subgroups_of_32() {
     on_device_of_width(32, || {
         let device = untested(plain());
         assert_width(&device, 32);
-        passes(&device, &SAMPLE);
+        passes(&device, SAMPLE);
     });
 }
