@@ -1,6 +1,6 @@
 //! Axletree's side of ggml's backend ABI, in both directions.
 //!
-//! On Unix, `StockLibrary` makes one of ggml's own backend libraries, or a server behind its RPC backend, an Axletree
+//! `StockLibrary` makes one of ggml's own backend libraries, or a server behind its RPC backend, an Axletree
 //! backend. The other direction, an Axletree backend inside llama.cpp, is offered by the `axletree-plugin` crate.
 //! Neither ggml's headers nor its libraries are needed to build: their layout is measured when they are loaded.
 
@@ -8,14 +8,11 @@
 
 mod abi;
 mod export;
-#[cfg(unix)]
 mod import;
 mod ops;
 
-#[cfg(unix)]
 #[doc(hidden)]
 pub use export::cpu::{as_cpu_backend, inspect as inspect_cpu_host};
 #[doc(hidden)]
 pub use export::initialize;
-#[cfg(unix)]
 pub use import::{StockBackend, StockLibrary, on_fatal_error};

@@ -1,6 +1,6 @@
 //! Backends in shared libraries.
 //!
-//! [`Plugins`] finds, scores and loads them: Axletree's own plugins, and on Linux and macOS ggml's stock backends.
+//! [`Plugins`] finds, scores and loads them: Axletree's own plugins, and ggml's stock backends.
 //! [`export_backend!`] turns a Rust backend into a plugin.
 
 mod candidate;
@@ -8,7 +8,7 @@ mod export;
 mod library;
 mod names;
 mod plugins;
-#[cfg_attr(not(all(unix, any(target_arch = "x86_64", target_arch = "aarch64"))), path = "no_stock.rs")]
+#[cfg_attr(not(all(any(unix, windows), any(target_arch = "x86_64", target_arch = "aarch64"))), path = "no_stock.rs")]
 mod stock;
 
 pub use candidate::{Candidate, Fate};

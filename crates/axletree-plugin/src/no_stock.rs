@@ -9,7 +9,7 @@ pub(crate) enum StockLibrary {}
 
 impl StockLibrary {
     pub(crate) unsafe fn open(_: &Path) -> Result<StockLibrary> {
-        Err(Error::new(ErrorKind::Unsupported, "ggml's backends load only on Unix, on x86-64 and AArch64"))
+        Err(Error::new(ErrorKind::Unsupported, "ggml's backends load only on x86-64 and AArch64"))
     }
 
     pub(crate) fn score(&self) -> Option<u32> {
@@ -28,5 +28,5 @@ impl StockLibrary {
 pub(crate) fn on_fatal_error(_: impl Fn(&Error)) {}
 
 pub(crate) fn inspect_cpu_host(_: &Path, _: &Device) -> Result<PathBuf> {
-    Err(Error::new(ErrorKind::Unsupported, "Axletree is a ggml program's CPU backend only on Unix"))
+    Err(Error::new(ErrorKind::Unsupported, "Axletree is a ggml program's CPU backend only on x86-64 and AArch64"))
 }

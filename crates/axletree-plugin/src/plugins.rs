@@ -15,6 +15,7 @@ use crate::stock::StockBackend;
 use crate::{Candidate, Fate};
 
 const UNSUPPORTED: &str = "it cannot run on this machine; use another build of it";
+const RPC_FILE: &str = if cfg!(windows) { "ggml-rpc.dll" } else { "libggml-rpc.so" };
 
 type Screen = Box<dyn Fn(&Path) -> Result<()> + Send + Sync>;
 
@@ -125,10 +126,10 @@ impl Plugins {
             _ => None,
         });
         let rpc = rpc.ok_or_else(|| {
-            let family = Family::of(Path::new("libggml-rpc.so"));
+            let family = Family::of(Path::new(RPC_FILE));
             let tried = self.entries.iter().filter(|entry| family.is_some() && entry.family == family);
             let tried: String = tried.map(|entry| format!(" ({})", entry.candidate)).collect();
-            let remedy = "add llama.cpp's libggml-rpc.so to AXLETREE_BACKEND_PATH";
+            let remedy = format!("add llama.cpp's {RPC_FILE} to AXLETREE_BACKEND_PATH");
             Error::new(ErrorKind::NotFound, format_args!("{server} needs ggml's RPC backend{tried}; {remedy}"))
         })?;
         self.servers.push(rpc.connect(server)?);

@@ -60,7 +60,6 @@ impl<'a> Graph<'a> {
     ///
     /// # Safety
     /// `pointer` is one of `host`'s graphs, which nothing else uses.
-    #[cfg(unix)]
     pub(crate) unsafe fn identify(host: &Host, pointer: Word, identifier: u64) {
         if host.geometry.graph_has_identifier {
             // SAFETY: the caller vouches for the graph, and the host's header has been measured.

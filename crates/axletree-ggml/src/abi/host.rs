@@ -18,24 +18,24 @@ pub(crate) enum Level {
 
 /// Each field is the function of its name with `ggml_` before it.
 macro_rules! calls {
-    ($($(#[$condition:meta])? $name:ident($($argument:ty),*) $(-> $result:ty)?;)*) => {
+    ($($name:ident($($argument:ty),*) $(-> $result:ty)?;)*) => {
         /// What it takes to drive the host's own CPU backend.
         pub(crate) struct Calls {
-            $($(#[$condition])? pub(crate) $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
+            $(pub(crate) $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
         }
 
         impl Calls {
             unsafe fn new(library: &Library) -> Result<Calls> {
                 // SAFETY: these are ggml's declarations.
-                unsafe { Ok(Calls { $($(#[$condition])? $name: library.function(concat!("ggml_", stringify!($name)))?,)* }) }
+                unsafe { Ok(Calls { $($name: library.function(concat!("ggml_", stringify!($name)))?,)* }) }
             }
         }
     };
 }
 
 calls! {
-    #[cfg(unix)] backend_reg_dev_count(Word) -> usize;
-    #[cfg(unix)] backend_reg_dev_get(Word, usize) -> Word;
+    backend_reg_dev_count(Word) -> usize;
+    backend_reg_dev_get(Word, usize) -> Word;
     backend_reg_get_proc_address(Word, *const c_char) -> Word;
     backend_dev_backend_reg(Word) -> Word;
     backend_dev_supports_op(Word, &Tensor) -> bool;
@@ -96,7 +96,6 @@ impl Host {
         &self.version
     }
 
-    #[cfg(unix)]
     pub(crate) fn api_version(&self) -> c_int {
         self.geometry.api_version
     }

@@ -3,6 +3,9 @@
 mod graph;
 mod host;
 mod library;
+#[cfg_attr(unix, path = "loader/unix.rs")]
+#[cfg_attr(windows, path = "loader/windows.rs")]
+mod loader;
 mod measure;
 mod tables;
 mod tensor;
@@ -10,16 +13,13 @@ mod tensor;
 use std::ffi::{c_char, c_int, c_void};
 
 pub(crate) use graph::Graph;
-pub(crate) use host::{Host, Level};
+pub(crate) use host::{Host, Level, text};
 pub(crate) use library::Library;
-pub(crate) use tables::{BackendTable, BufferTable, BufferTypeTable, DeviceTable, RegistryTable, Words};
-pub(crate) use tensor::{MAX_SOURCES, PARAMETER_WORDS, Tensor};
-#[cfg(unix)]
-pub(crate) use {
-    host::text,
-    library::file_holding,
-    tables::{CpuBackendTable, CpuDeviceTable},
+pub(crate) use loader::{BASE_NAMES, CPU_PREFIX, SUFFIX, file_holding, keep_loaded};
+pub(crate) use tables::{
+    BackendTable, BufferTable, BufferTypeTable, CpuBackendTable, CpuDeviceTable, DeviceTable, RegistryTable, Words,
 };
+pub(crate) use tensor::{MAX_SOURCES, PARAMETER_WORDS, Tensor};
 
 /// One pointer-sized field of a host object.
 pub(crate) type Word = *const c_void;

@@ -141,7 +141,6 @@ impl BackendTable {
 }
 
 /// What we replace in a copy of the stock CPU device.
-#[cfg(unix)]
 pub(crate) struct CpuDeviceTable {
     pub(crate) open: Word,
     pub(crate) supports_op: Word,
@@ -149,7 +148,6 @@ pub(crate) struct CpuDeviceTable {
     pub(crate) registry: Word,
 }
 
-#[cfg(unix)]
 impl CpuDeviceTable {
     /// # Safety
     /// `stock` is a device of a host with this geometry.
@@ -167,7 +165,6 @@ impl CpuDeviceTable {
 }
 
 /// What we replace in a copy of a stock CPU backend.
-#[cfg(unix)]
 pub(crate) struct CpuBackendTable {
     pub(crate) free: Word,
     pub(crate) new_plan: Word,
@@ -177,7 +174,6 @@ pub(crate) struct CpuBackendTable {
     pub(crate) device: Word,
 }
 
-#[cfg(unix)]
 impl CpuBackendTable {
     /// # Safety
     /// `stock` is a backend of a host with this geometry.

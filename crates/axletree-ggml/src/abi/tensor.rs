@@ -57,7 +57,6 @@ impl Tensor {
     }
 
     /// Makes it a view of `root` that `ggml_backend_view_init` has yet to place.
-    #[cfg(unix)]
     pub(crate) fn move_into(&mut self, root: *const Tensor, offset: usize) {
         (self.view_source, self.view_offset, self.buffer, self.data) = (root, offset, std::ptr::null(), 0);
     }

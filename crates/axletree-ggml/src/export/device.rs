@@ -63,7 +63,6 @@ pub(super) fn export(registry: Word, device: Device) -> &'static Exported {
 }
 
 /// The words are those of the host's CPU device.
-#[cfg(unix)]
 pub(super) fn export_as_cpu(words: crate::abi::Words, device: Device, stock: StockDevice) -> &'static Exported {
     Box::leak(Object::new(words, State::new(device, OnceLock::from(Some(stock)))))
 }

@@ -6,7 +6,6 @@
 mod buffer;
 mod buffer_type;
 mod cache;
-#[cfg(unix)]
 pub(crate) mod cpu;
 mod device;
 mod event;
@@ -15,6 +14,7 @@ mod pages;
 mod program;
 mod registry;
 mod reorder;
+mod report;
 mod stock;
 mod stream;
 
@@ -109,25 +109,20 @@ pub unsafe fn initialize(
         with_registry(&mut |registry| {
             EXPORTED.get_or_init(|| registry::export(registry));
         });
+        report::loaded();
         Ok(EXPORTED.get().map_or(std::ptr::null(), |exported| exported.as_word()))
     });
     exported.unwrap_or_else(|error| {
         // An unknown host's log cannot be trusted, and some tools hide theirs.
         let _ = writeln!(std::io::stderr(), "axletree: not loaded: {error}");
+        report::refused(error);
         std::ptr::null()
     })
 }
 
 /// The host may close the library while our threads are running, and we never free the objects that we give it.
 fn stay_loaded() {
-    #[cfg(unix)]
-    // SAFETY: `dladdr` takes any address, and reopening the loaded file that it names runs no code.
-    unsafe {
-        let mut file = std::mem::zeroed();
-        if libc::dladdr(stay_loaded as *const c_void, &mut file) != 0 {
-            libc::dlopen(file.dli_fname, libc::RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_NODELETE);
-        }
-    }
+    crate::abi::keep_loaded(stay_loaded as Word);
 }
 
 fn host() -> &'static Host {

@@ -86,6 +86,7 @@ impl State {
                     Step::Ours(executable) => {
                         self.stream.run(executable, &options)?.wait()?;
                         nodes += executable.program().nodes().len() as u64;
+                        super::report::ran();
                     }
                     Step::Stock(range) => self.run_on_stock(graph, range.clone(), &options)?,
                 }
@@ -107,7 +108,6 @@ impl State {
         stock.run(self.device, graph, nodes)
     }
 
-    #[cfg(unix)]
     pub(super) fn leave_all_to_stock(&self, all: bool) {
         self.is_all_stock.store(all, Ordering::Relaxed);
     }

@@ -16,7 +16,10 @@ const REGISTRY_NAMES: [&str; 16] = [
     "webgpu", "zdnn", "zendnn",
 ];
 
-const ONE_BUILD: &str = "a process can hold only one ggml 0.x and one 1.x, so take all stock backends from one build";
+const ONE_BUILD: &str = cfg_select! {
+    windows => "a process can hold only one ggml-base.dll, so take all stock backends from one build",
+    _ => "a process can hold only one ggml 0.x and one 1.x, so take all stock backends from one build",
+};
 
 pub(super) struct Binding {
     pub(super) library: Library,

@@ -6,7 +6,7 @@ use std::ptr::null;
 
 use axletree_core::{Device, Error, ErrorKind, Result};
 
-use crate::abi::{Feature, Host, Library, Word, text};
+use crate::abi::{BASE_NAMES, CPU_PREFIX, Feature, Host, Library, SUFFIX, Word, text};
 
 /// `1` takes the host's place even where we have no measured lead, and `0` never does.
 const VARIABLE: &str = "AXLETREE_CPU_BACKEND";
@@ -65,7 +65,7 @@ unsafe fn best_stock_library(folder: &Path) -> Result<PathBuf> {
     let entries =
         folder.read_dir().map_err(|error| refused(format_args!("cannot list {}: {error}", folder.display())))?;
     let score = |file: &Path| {
-        let variant = file.file_name()?.to_str()?.strip_prefix("libggml-cpu")?.strip_suffix(".so")?;
+        let variant = file.file_name()?.to_str()?.strip_prefix(CPU_PREFIX)?.strip_suffix(SUFFIX)?;
         // SAFETY: the caller vouches for the library, which outlives its function.
         unsafe {
             let library = Library::open(file).ok().filter(|library| library.has("ggml_backend_init"))?;
@@ -103,8 +103,8 @@ unsafe fn check_thread_count(host: &Host, registry: Word, device: Word) -> Resul
 pub fn inspect(folder: &Path, cpu: &Device) -> Result<PathBuf> {
     // SAFETY: whoever installs into a program's folder trusts that program. It would have loaded its base library.
     unsafe {
-        let bases = ["libggml-base.so", "libggml-base.so.0", "libggml-base.so.1"].map(|name| folder.join(name));
-        bases.iter().find(|base| base.exists()).map(|base| Library::open_for_good(base)).transpose()?;
+        let base = BASE_NAMES.iter().map(|name| folder.join(name)).find(|base| base.exists());
+        base.map(|base| Library::open_for_good(&base)).transpose()?;
         choose(folder, cpu).map(|choice| choice.file)
     }
 }

@@ -16,8 +16,10 @@ use axletree_core::{Device, Error, ErrorKind, Result};
 pub use choose::inspect;
 
 use super::stock::StockDevice;
-use super::{HOST, Object, c_string, caught, device, host, log, logged, stay_loaded, stream};
-use crate::abi::{CpuBackendTable, CpuDeviceTable, Feature, Level, RegistryTable, Tensor, Word, file_holding};
+use super::{HOST, Object, c_string, caught, device, host, log, logged, report, stay_loaded, stream};
+use crate::abi::{
+    CPU_PREFIX, CpuBackendTable, CpuDeviceTable, Feature, Level, RegistryTable, Tensor, Word, file_holding,
+};
 
 /// Above any of stock's, which have a bit for each instruction set.
 const SCORE: c_int = 1 << 30;
@@ -37,7 +39,8 @@ unsafe impl Sync for State {}
 static EXPORTED: OnceLock<Option<&'static Exported>> = OnceLock::new();
 
 fn is_ours(file: &Path) -> bool {
-    file.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"libggml-cpu-axletree"))
+    let variant = file.file_name().and_then(|name| name.as_encoded_bytes().strip_prefix(CPU_PREFIX.as_bytes()));
+    variant.is_some_and(|variant| variant.starts_with(b"-axletree"))
 }
 
 /// The folder of this library, if it goes by the name of a CPU backend. One file serves under both its names.
@@ -58,8 +61,10 @@ pub unsafe fn as_cpu_backend(cpu: impl FnOnce() -> Result<Device>) -> Option<(c_
         // SAFETY: the caller vouches for the libraries.
         let exported = caught(|| unsafe { export(&folder, cpu()?) });
         exported
+            .inspect(|_| report::loaded())
             .inspect_err(|error| {
-                drop(writeln!(std::io::stderr(), "axletree: leaving the CPU to ggml's own backend: {error}"))
+                let _ = writeln!(std::io::stderr(), "axletree: leaving the CPU to ggml's own backend: {error}");
+                report::refused(error);
             })
             .ok()
     });
