@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::commands::{bench, check, devices, metadata, perplexity, plan, plugin, run};
+use crate::commands::{bench, check, devices, exec, metadata, perplexity, plan, plugin, run};
 use crate::{backends, llama_flags};
 
 /// Runs language models on whatever hardware this machine has.
@@ -35,6 +35,8 @@ pub(crate) enum Command {
     Metadata(metadata::Args),
     /// Put Axletree into llama.cpp, Ollama and other ggml programs
     Plugin(plugin::Args),
+    /// Run llama.cpp or another ggml program on Axletree
+    Exec(exec::Args),
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
     /// Say whether the ggml program in a folder would use Axletree, which runs that program's libraries

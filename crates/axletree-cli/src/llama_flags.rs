@@ -140,6 +140,10 @@ pub(crate) fn translate(
         let Some(text) = argument.to_str().filter(|text| text.starts_with('-')) else {
             command = command.find_subcommand(&argument).unwrap_or(command);
             translated.push(argument);
+            // The rest is another program's.
+            if command.get_name() == "exec" {
+                translated.extend(&mut arguments);
+            }
             continue;
         };
         let (typed, value) = text.split_at(text.find('=').unwrap_or(text.len()));

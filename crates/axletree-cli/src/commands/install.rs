@@ -9,21 +9,19 @@ use axletree::{CpuBackend, Registry};
 
 use crate::failure::{Failure, Result};
 use crate::output::print_line;
+use crate::plugin_file::{self, CPU_BACKEND, CPU_PREFIX, SUFFIX};
 
-const FILE: &str = "libggml-cpu-axletree.so";
 /// Where ggml's libraries are, from a program's own folder or from the top of its installation or source.
-const PLACES: [&str; 8] = ["", "lib/ollama", "../lib/ollama", "bin", "build/bin", "lib", "../lib", "bins/linux-x64"];
+const PLACES: [&str; 8] = ["", "lib/ollama", "../lib/ollama", "bin", "build/bin", "build/bin/Release", "lib", "../lib"];
+/// node-llama-cpp's name for this system.
+const NODE_SYSTEM: &str = if cfg!(windows) { "win-x64" } else { "linux-x64" };
 const PROGRAMS: [&str; 6] = ["ollama", "llama-server", "llama-cli", "llama-bench", "whisper-cli", "node"];
 
 pub(crate) fn install(plugin: &Path, folder: &Path) -> Result {
     let folder = library_folder(folder)?;
     let behind = inspect(&folder).map_err(|reason| Failure::Error(format!("nothing was installed: {reason}")))?;
-    // A running host keeps the old file, and one that starts meanwhile never sees half of the new.
-    let (partial, target) = (folder.join(format!(".axletree-{}", std::process::id())), folder.join(FILE));
-    fs::copy(plugin, &partial).and_then(|_| fs::rename(&partial, &target)).map_err(|error| {
-        let _ = fs::remove_file(&partial);
-        Failure::Error(format!("cannot write {} ({error}); run this as the folder's owner", target.display()))
-    })?;
+    let target = folder.join(CPU_BACKEND);
+    plugin_file::copy(plugin, &target)?;
     print_line(format_args!(
         "installed {}\nThe program will use it from its next start, and {behind} for whatever Axletree declines.",
         target.display()
@@ -31,13 +29,12 @@ pub(crate) fn install(plugin: &Path, folder: &Path) -> Result {
 }
 
 pub(crate) fn uninstall(folder: &Path) -> Result {
-    let Some(file) = places(folder).map(|folder| folder.join(FILE)).find(|file| file.is_symlink() || file.exists())
+    let Some(file) =
+        places(folder).map(|folder| folder.join(CPU_BACKEND)).find(|file| file.is_symlink() || file.exists())
     else {
         return print_line(format_args!("Axletree is not installed in {}", folder.display()));
     };
-    fs::remove_file(&file).map_err(|error| {
-        Failure::Error(format!("cannot remove {} ({error}); run this as the folder's owner", file.display()))
-    })?;
+    fs::remove_file(&file).map_err(|error| plugin_file::cannot("remove", &file, &error))?;
     print_line(format_args!(
         "removed {}\nThe program will use its own CPU backend from its next start.",
         file.display()
@@ -46,15 +43,13 @@ pub(crate) fn uninstall(folder: &Path) -> Result {
 
 /// Goes by file names alone, since the user has not chosen to run any of these.
 pub(crate) fn list() -> Result {
-    let search_path = env::var_os("PATH").unwrap_or_default();
-    let programs = env::split_paths(&search_path).flat_map(|folder| PROGRAMS.map(|name| folder.join(name)));
-    let homes = programs.filter_map(|program| Some(program.canonicalize().ok()?.parent()?.to_owned()));
+    let homes = PROGRAMS.iter().flat_map(|program| homes(Path::new(program)));
     let starts = homes.flat_map(|home| [home.join("../lib"), home]).chain([env::current_dir()?]);
     let folders: BTreeSet<PathBuf> = starts.flat_map(|start| places(&start).collect::<Vec<_>>()).collect();
     let hosts: Vec<_> =
         folders.iter().map(|folder| (folder, stock_libraries(folder))).filter(|host| host.1 > 0).collect();
     for (folder, libraries) in &hosts {
-        let state = match folder.join(FILE).exists() {
+        let state = match folder.join(CPU_BACKEND).exists() {
             true => "installed",
             false if *libraries == 1 => "has one CPU backend; if that is linked in, see `axletree plugin`",
             false => "not installed",
@@ -88,28 +83,52 @@ fn inspect(folder: &Path) -> std::result::Result<String, String> {
     }
 }
 
-fn places(start: &Path) -> impl Iterator<Item = PathBuf> {
-    let start =
-        if start.is_file() { start.canonicalize().unwrap_or_default().with_file_name("") } else { start.into() };
-    let packages = [
-        "",
-        "node_modules/@node-llama-cpp/linux-x64",
-        "node_modules/node-llama-cpp/node_modules/@node-llama-cpp/linux-x64",
-    ];
-    let all = packages.into_iter().flat_map(move |package| PLACES.map(|place| start.join(package).join(place)));
-    all.filter_map(|folder| folder.canonicalize().ok())
+/// The folders that hold a program of this name or path, in the order of `PATH`.
+pub(super) fn homes(program: &Path) -> Vec<PathBuf> {
+    let folders = match program.components().count() {
+        1 => env::split_paths(&env::var_os("PATH").unwrap_or_default()).collect(),
+        _ => vec![PathBuf::new()],
+    };
+    let files = folders
+        .iter()
+        .flat_map(|folder| ["", env::consts::EXE_EXTENSION].map(|end| folder.join(program).with_added_extension(end)));
+    files.filter(|file| file.is_file()).filter_map(|file| Some(resolved(&file)?.parent()?.to_owned())).collect()
+}
+
+fn places(start: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    let start = if start.is_file() { resolved(start).unwrap_or_default().with_file_name("") } else { start.into() };
+    let folders = PLACES.map(|place| start.join(place)).into_iter().chain(node_places(&start));
+    folders.filter_map(|folder| resolved(&folder))
+}
+
+/// From node-llama-cpp's package of binaries, or from a project that uses it.
+fn node_places(start: &Path) -> [PathBuf; 3] {
+    let package = format!("node_modules/@node-llama-cpp/{NODE_SYSTEM}");
+    let packages = [start.into(), start.join(&package), start.join("node_modules/node-llama-cpp").join(&package)];
+    packages.map(|package| package.join("bins").join(NODE_SYSTEM))
+}
+
+pub(super) fn node_library_folder(project: &Path) -> Option<PathBuf> {
+    node_places(project).iter().find_map(|folder| resolved(folder))
+}
+
+/// The one spelling of a path that exists, without the `\\?\` that Windows puts before it.
+fn resolved(path: &Path) -> Option<PathBuf> {
+    let path = path.canonicalize().ok()?;
+    let plain = path.to_str().and_then(|path| path.strip_prefix(r"\\?\")).map(PathBuf::from);
+    Some(plain.filter(|plain| plain.is_absolute()).unwrap_or(path))
 }
 
 fn stock_libraries(folder: &Path) -> usize {
     let names =
         folder.read_dir().into_iter().flatten().flatten().filter_map(|entry| entry.file_name().into_string().ok());
-    names.filter(|name| name.starts_with("libggml-cpu") && name.ends_with(".so") && name != FILE).count()
+    names.filter(|name| name.starts_with(CPU_PREFIX) && name.ends_with(SUFFIX) && name != CPU_BACKEND).count()
 }
 
-fn library_folder(folder: &Path) -> Result<PathBuf> {
+pub(super) fn library_folder(folder: &Path) -> Result<PathBuf> {
     places(folder).find(|folder| stock_libraries(folder) > 0).ok_or_else(|| {
         Failure::Error(format!(
-            "{} holds no libggml-cpu*.so; name the folder that does, or see `axletree plugin` if the program has none",
+            "{} holds no {CPU_PREFIX}*{SUFFIX}; name the folder that does, or see `axletree plugin` if the program has none",
             folder.display()
         ))
     })

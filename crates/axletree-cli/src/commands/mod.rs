@@ -3,6 +3,7 @@
 pub(crate) mod bench;
 pub(crate) mod check;
 pub(crate) mod devices;
+pub(crate) mod exec;
 pub(crate) mod install;
 pub(crate) mod metadata;
 pub(crate) mod perplexity;
@@ -22,6 +23,7 @@ pub(crate) fn dispatch(Cli { command, backends }: Cli, cancel: &Cancel) -> Resul
         command,
         Command::Metadata(_)
             | Command::Plugin(_)
+            | Command::Exec(_)
             | Command::Completions { .. }
             | Command::Probe { .. }
             | Command::Render
@@ -38,6 +40,7 @@ pub(crate) fn dispatch(Cli { command, backends }: Cli, cancel: &Cancel) -> Resul
         Command::Check(args) => check::run(&args, cancel),
         Command::Metadata(args) => metadata::run(&args),
         Command::Plugin(args) => plugin::run(&args),
+        Command::Exec(args) => exec::run(&args),
         Command::Probe { library } => crate::probe::child(&library),
         Command::Render => crate::template::child(),
         Command::ProbeHost { folder } => install::probe(&folder),

@@ -5,15 +5,14 @@ use std::path::{Path, PathBuf};
 use super::install;
 use crate::failure::{Failure, Result};
 use crate::output::print;
-
-const FILE: &str = "libggml-axletree.so";
+use crate::plugin_file;
 
 #[derive(Debug, clap::Args)]
 #[command(args_conflicts_with_subcommands = true)]
 pub(crate) struct Args {
     #[command(subcommand)]
     action: Option<Action>,
-    /// The plugin file, for the commands that add it as a device [default: libggml-axletree.so beside this program]
+    /// The plugin file, for the commands that add it as a device [default: the one installed with this program]
     file: Option<PathBuf>,
 }
 
@@ -23,7 +22,7 @@ enum Action {
     Install {
         /// The program's folder. Without it, the programs found on this machine are listed
         folder: Option<PathBuf>,
-        /// The plugin file [default: libggml-axletree.so beside this program]
+        /// The plugin file [default: the one installed with this program]
         #[arg(long)]
         file: Option<PathBuf>,
     },
@@ -32,37 +31,27 @@ enum Action {
         /// The program's folder. Without it, the programs found on this machine are listed
         folder: Option<PathBuf>,
     },
+    /// Build the plugin file and put it beside this program, which `cargo install` cannot do
+    Build {
+        /// A checkout of Axletree [default: the one that this program was built from]
+        source: Option<PathBuf>,
+    },
 }
 
 pub(crate) fn run(args: &Args) -> Result {
-    if cfg!(not(unix)) {
-        return Err(Failure::Error("the llama.cpp plugin is built only for Linux and macOS".into()));
-    }
     match &args.action {
         Some(Action::Install { folder: Some(folder), file }) => {
-            install::install(&plugin_file(file.as_deref())?, folder)
+            install::install(&plugin_file::find(file.as_deref())?, folder)
         }
         Some(Action::Uninstall { folder: Some(folder) }) => install::uninstall(folder),
+        Some(Action::Build { source }) => plugin_file::build(source.as_deref()),
         Some(_) => install::list(),
-        None => print(instructions(&plugin_file(args.file.as_deref())?, &device_names())?),
+        None => print(instructions(&plugin_file::find(args.file.as_deref())?, &device_names())?),
     }
 }
 
-fn plugin_file(named: Option<&Path>) -> Result<PathBuf> {
-    let file = match named {
-        Some(file) => std::path::absolute(file)?,
-        None => std::env::current_exe()?.with_file_name(FILE),
-    };
-    if !file.is_file() {
-        return Err(Failure::Error(format!(
-            "there is no {}; run `cargo build --release` in Axletree's source, and copy target/release/{FILE} there",
-            file.display()
-        )));
-    }
-    Ok(file)
-}
-
-fn device_names() -> Vec<String> {
+/// The devices as a host names them, the best first.
+pub(super) fn device_names() -> Vec<String> {
     let names = axletree::new_registry().ranked().into_iter().map(|device| match device.name() {
         "CPU" => "Axletree".into(),
         name => format!("Axletree-{name}"),
@@ -75,15 +64,20 @@ fn instructions(file: &Path, devices: &[String]) -> Result<String> {
     let Some(best) = devices.first() else {
         return Err(Failure::Error("no device can be used; `axletree devices` says why".into()));
     };
-    let (shell_path, python_path) = (path.replace('\'', r"'\''"), serde_json::Value::from(path));
+    let set_variable = match cfg!(windows) {
+        true => format!("$env:GGML_BACKEND_PATH = '{}'", path.replace('\'', "''")),
+        false => format!("export GGML_BACKEND_PATH='{}'", path.replace('\'', r"'\''")),
+    };
+    let python_path = serde_json::Value::from(path);
     let devices = devices.join(", ");
     Ok(format!(
         "\
 # Ollama, node-llama-cpp and llama.cpp's own downloads need no flag after `axletree plugin install FOLDER`.
 
-# Any other llama.cpp. Most tools ignore the variable unless a device is named, so keep -dev.
+# Any other llama.cpp: `axletree exec -- COMMAND`, or the lines below.
+# Most tools ignore the variable unless a device is named, so keep -dev.
 # Devices: {devices}
-export GGML_BACKEND_PATH='{shell_path}'
+{set_variable}
 llama-server -dev {best} -m MODEL.gguf
 llama-completion -dev {best} -m MODEL.gguf -p Hello
 llama-bench -dev {best} -fa 1 -m MODEL.gguf
@@ -110,13 +104,5 @@ mod tests {
         let export = text.lines().find(|line| line.starts_with("export")).unwrap();
         let shell = Command::new("sh").arg("-c").arg(format!("{export}; printf %s \"$GGML_BACKEND_PATH\"")).output();
         assert_eq!(shell.unwrap().stdout, path.as_bytes());
-    }
-
-    #[test]
-    fn a_missing_file_gets_one_line_with_the_remedy() {
-        let Err(Failure::Error(message)) = run(&Args { action: None, file: Some("absent.so".into()) }) else {
-            panic!()
-        };
-        assert!(message.contains("cargo build --release") && !message.contains('\n'), "{message}");
     }
 }

@@ -6,6 +6,7 @@
 
 mod architectures;
 mod cpu_backend;
+mod exec;
 mod host;
 mod loading;
 mod media;
