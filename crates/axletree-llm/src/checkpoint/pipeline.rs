@@ -18,10 +18,6 @@ const UNICODE_CLASS_COST: usize = 50;
 const NMT_DROPPED: &str = r"[\x01-\x08\x0B\x0E-\x1F\x7F\x{8F}\x{9F}]";
 const NMT_SPACES: &str = r"[\t\n\x0C\r\x{1680}\x{200B}-\x{200F}\x{2028}\x{2029}\x{2581}\x{FEFF}\x{FFFD}]";
 const BERT_DROPPED: &str = r"[\x{FFFD}\p{Cf}\p{Co}\x00-\x08\x0B\x0C\x0E-\x1F\x7F-\x{9F}]";
-const BERT_CHINESE: &str = concat!(
-    r"[\x{3400}-\x{4DBF}\x{4E00}-\x{9FFF}\x{F900}-\x{FAFF}",
-    r"\x{20000}-\x{2A6DF}\x{2A700}-\x{2B81F}\x{2B920}-\x{2CEAF}\x{2F800}-\x{2FA1F}]"
-);
 
 /// The keys of every kind of step.
 #[derive(Deserialize)]
@@ -177,11 +173,7 @@ impl Definition {
                 if is_on(self.clean_text) {
                     steps.extend([Step::replace(BERT_DROPPED, "")?, Step::replace(r"\s", " ")?]);
                 }
-                if is_on(self.handle_chinese_chars) {
-                    for edge in ["?=", "?<="] {
-                        steps.push(Step::replace(&format!("({edge}{BERT_CHINESE})"), " ")?);
-                    }
-                }
+                steps.extend(is_on(self.handle_chinese_chars).then_some(Step::Unicode(Form::SpacedChinese)));
                 if is_on(self.strip_accents.or(self.lowercase)) {
                     steps.extend([Step::Unicode(Form::Nfd), Step::replace(r"\p{Mn}", "")?]);
                 }
@@ -202,7 +194,7 @@ impl Definition {
             "Punctuation" => steps.push(Step::split(PUNCTUATION, behavior, false)?),
             "Whitespace" => steps.push(Step::split(r"\w+|[^\w\s]+", Behavior::Removed, true)?),
             "WhitespaceSplit" => steps.push(remove(r"\s")?),
-            "BertPreTokenizer" => steps.extend([remove(r"\s")?, Step::isolate(PUNCTUATION)?]),
+            "BertPreTokenizer" => steps.extend(Step::bert_words()?),
             "CharDelimiterSplit" => steps.push(remove(&escape(&require(self.delimiter, "delimiter")?))?),
             "FixedLength" => steps.push(Step::isolate(&format!(r"[\s\S]{{1,{}}}", self.length.unwrap_or(5)))?),
             "ByteLevel" => {

@@ -1,4 +1,4 @@
-//! Reads a BPE tokenizer's definition from `tokenizer.json`.
+//! Reads a BPE or WordPiece tokenizer's definition from `tokenizer.json`.
 
 use std::borrow::Cow;
 use std::fmt;
@@ -14,7 +14,9 @@ use crate::Tokenizer;
 use crate::errors::{invalid_model, unsupported};
 use crate::files::{Entries, List, SmallJson, Text, parse_json, read_json_text};
 use crate::text::parse_byte_token;
-use crate::text::vocabulary::{BpeOptions, MAX_TOKENS, Matching, Merge, MergeRule, Piece, PieceKind, Vocabulary};
+use crate::text::vocabulary::{
+    Algorithm, MAX_TOKENS, Matching, Merge, MergeRule, Piece, PieceKind, Vocabulary, WordOptions,
+};
 
 pub(super) const MAX_ADDED_TOKENS: usize = 1 << 18;
 /// Converted SentencePiece models list every way to make a token.
@@ -30,17 +32,18 @@ struct TokenizerFile<'a> {
     #[serde(default)]
     post_processor: SmallJson,
     #[serde(borrow)]
-    model: BpeModel<'a>,
+    model: TokenizerModel<'a>,
 }
 
 #[derive(Deserialize)]
-struct BpeModel<'a> {
+struct TokenizerModel<'a> {
     #[serde(rename = "type")]
     kind: Option<String>,
     #[serde(borrow)]
     vocab: Entries<Text<'a>, usize, MAX_TOKENS>,
     #[serde(borrow)]
-    merges: List<Merge<'a>, MAX_MERGES>,
+    merges: Option<List<Merge<'a>, MAX_MERGES>>,
+    max_input_chars_per_word: Option<usize>,
     ignore_merges: Option<bool>,
     byte_fallback: Option<bool>,
     unk_token: Option<String>,
@@ -106,10 +109,16 @@ pub(crate) fn read_tokenizer(folder: &Path) -> Result<Tokenizer> {
 fn parse(text: &str) -> Result<Vocabulary<'_>> {
     let TokenizerFile { added_tokens, normalizer, pre_tokenizer, post_processor, model } =
         parse_json(text).or_else(|error| {
-            parse_json::<AnyFile>(text).map_or(Ok(()), |file| check_type(file.model.kind))?;
+            parse_json::<AnyFile>(text).map_or(Ok(()), |file| check_type(file.model.kind.as_deref()))?;
             Err(error)
         })?;
-    check_type(model.kind)?;
+    check_type(model.kind.as_deref())?;
+    let algorithm = match (model.kind.as_deref(), model.merges, model.max_input_chars_per_word) {
+        (Some("BPE") | None, Some(merges), _) => Algorithm::Bpe(MergeRule::Ranked(merges.0)),
+        (Some("WordPiece") | None, _, Some(max_word_chars)) => Algorithm::WordPiece { max_word_chars },
+        (Some("WordPiece"), ..) => return Err(invalid_model("model: the key max_input_chars_per_word is missing")),
+        _ => return Err(invalid_model("model: the key merges is missing")),
+    };
 
     let mut pieces = Vec::new();
     for (Text(text), id) in model.vocab.0 {
@@ -128,8 +137,8 @@ fn parse(text: &str) -> Result<Vocabulary<'_>> {
     Ok(Vocabulary {
         normalizers: pipeline::normalizers(&normalizer.0)?,
         pre_tokenizers: pipeline::pre_tokenizers(&pre_tokenizer.0)?,
-        merges: MergeRule::Ranked(model.merges.0),
-        options: BpeOptions {
+        algorithm,
+        options: WordOptions {
             ignore_merges: model.ignore_merges == Some(true),
             unk: model.unk_token.and_then(|unk| Some(pieces.iter().position(|piece| piece.text == unk)? as u32)),
             fuse_unk: model.fuse_unk == Some(true),
@@ -144,10 +153,10 @@ fn parse(text: &str) -> Result<Vocabulary<'_>> {
 }
 
 /// The oldest files name no type.
-fn check_type(kind: Option<String>) -> Result<()> {
+fn check_type(kind: Option<&str>) -> Result<()> {
     match kind {
-        Some(kind) if kind != "BPE" => Err(unsupported(format!("model.type is {kind:?}; only BPE tokenizers work"))),
-        _ => Ok(()),
+        None | Some("BPE" | "WordPiece") => Ok(()),
+        Some(kind) => Err(unsupported(format!("model.type is {kind:?}; only BPE and WordPiece tokenizers work"))),
     }
 }
 

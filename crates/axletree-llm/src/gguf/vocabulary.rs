@@ -8,7 +8,7 @@ use super::metadata::Metadata;
 use super::pre_tokenizers::Family;
 use crate::errors::{invalid_model, unsupported};
 use crate::text::pipeline::{Form, METASPACE, Prepend, Step};
-use crate::text::vocabulary::{BpeOptions, Merge, MergeRule, Piece, PieceKind, Vocabulary};
+use crate::text::vocabulary::{Algorithm, Merge, MergeRule, Piece, PieceKind, Vocabulary, WordOptions};
 
 type Text<'a> = Cow<'a, str>;
 
@@ -21,16 +21,16 @@ const NAMED_TOKENS: [(&str, &str); 4] =
 pub(crate) fn read_vocabulary<'a>(metadata: &Metadata<'a>) -> Result<Vocabulary<'a>> {
     let pre = metadata.get::<Text<'_>>("tokenizer.ggml.pre")?;
     let (mut vocabulary, adds_bos) = match metadata.require::<Text<'_>>("tokenizer.ggml.model")?.as_ref() {
+        "bert" => return word_piece(metadata),
         "gpt2" => bpe(metadata, pre.as_deref().filter(|name| !name.is_empty()).unwrap_or("default"))?,
         "gemma4" => bpe(metadata, "gemma4")?,
         "llama" => (sentence_piece(metadata)?, true),
-        other => return Err(unsupported(format!("tokenizer.ggml.model is {other:?}; gpt2, gemma4 and llama work"))),
+        other => {
+            return Err(unsupported(format!("tokenizer.ggml.model is {other:?}; bert, gpt2, gemma4 and llama work")));
+        }
     };
     let len = vocabulary.pieces.len();
-    let token = |name: &str| -> Result<_> {
-        let id = metadata.get::<i64>(&format!("tokenizer.ggml.{name}_token_id"))?;
-        Ok(id.and_then(|id| u32::try_from(id).ok()).filter(|&id| (id as usize) < len))
-    };
+    let token = |name: &str| token_id(metadata, name, len);
     vocabulary.distrusts_kinds = true;
     vocabulary.bos = token("bos")?.or(vocabulary.bos);
     vocabulary.eos = token("eos")?.or(vocabulary.eos);
@@ -63,6 +63,36 @@ pub(crate) fn read_vocabulary<'a>(metadata: &Metadata<'a>) -> Result<Vocabulary<
     Ok(vocabulary)
 }
 
+fn token_id(metadata: &Metadata<'_>, name: &str, tokens: usize) -> Result<Option<u32>> {
+    let id = metadata.get::<i64>(&format!("tokenizer.ggml.{name}_token_id"))?;
+    Ok(id.and_then(|id| u32::try_from(id).ok()).filter(|&id| (id as usize) < tokens))
+}
+
+/// GGUF marks the first token of a word with `▁`, where BERT marks the others with `##`.
+fn word_piece<'a>(metadata: &Metadata<'a>) -> Result<Vocabulary<'a>> {
+    let pieces = pieces(metadata)?;
+    let token = |name: &str| token_id(metadata, name, pieces.len());
+    let usual = |id: u32| ((id as usize) < pieces.len()).then_some(id);
+    let lowercases = metadata.get("tokenizer.ggml.normalizer.lowercase")?.unwrap_or(true);
+    let mut normalizers = vec![Step::replace(r"[\x{FFFD}\p{Cc}\p{Cf}\p{Co}&&\S]", "")?];
+    if metadata.get("tokenizer.ggml.normalizer.strip_accents")?.unwrap_or(lowercases) {
+        normalizers.extend([Step::Unicode(Form::BaseOnly), Step::replace(r"\p{M}", "")?]);
+    }
+    normalizers.extend(lowercases.then_some(Step::Unicode(Form::Lowercase)));
+    normalizers.push(Step::Unicode(Form::SpacedChinese));
+    let word_mark = Step::Prepend(METASPACE.into(), Prepend::Always);
+    Ok(Vocabulary {
+        normalizers,
+        pre_tokenizers: Step::bert_words()?.into_iter().chain([word_mark]).collect(),
+        algorithm: Algorithm::WordPiece { max_word_chars: usize::MAX },
+        options: WordOptions { unk: token("unknown")?.or(usual(100)), ..WordOptions::default() },
+        prefix: Vec::from_iter(token("bos")?.or(token("cls")?).or(usual(101))),
+        suffix: Vec::from_iter(token("seperator")?.or(usual(102))),
+        pieces,
+        ..Vocabulary::default()
+    })
+}
+
 /// The vocabulary, and whether its family adds BOS.
 fn bpe<'a>(metadata: &Metadata<'a>, family: &str) -> Result<(Vocabulary<'a>, bool)> {
     let family = Family::named(family)?;
@@ -74,8 +104,8 @@ fn bpe<'a>(metadata: &Metadata<'a>, family: &str) -> Result<(Vocabulary<'a>, boo
     let vocabulary = Vocabulary {
         pieces: pieces(metadata)?,
         pre_tokenizers,
-        merges: MergeRule::Ranked(merges.into_iter().map(Merge::joined).collect()),
-        options: BpeOptions { ignore_merges: family.ignores_merges, ..BpeOptions::default() },
+        algorithm: Algorithm::Bpe(MergeRule::Ranked(merges.into_iter().map(Merge::joined).collect())),
+        options: WordOptions { ignore_merges: family.ignores_merges, ..WordOptions::default() },
         ..Vocabulary::default()
     };
     Ok((vocabulary, family.adds_bos))
@@ -96,10 +126,10 @@ fn sentence_piece<'a>(metadata: &Metadata<'a>) -> Result<Vocabulary<'a>> {
     }
     let unk = pieces.first().is_some_and(|piece| piece.text == "<unk>").then_some(0);
     Ok(Vocabulary {
-        merges: MergeRule::Scored(per_token(metadata, "tokenizer.ggml.scores", pieces.len(), 0.0)?),
+        algorithm: Algorithm::Bpe(MergeRule::Scored(per_token(metadata, "tokenizer.ggml.scores", pieces.len(), 0.0)?)),
         pieces,
         pre_tokenizers,
-        options: BpeOptions { unk, fuse_unk: true, ..BpeOptions::default() },
+        options: WordOptions { unk, fuse_unk: true, ..WordOptions::default() },
         bos: Some(1),
         eos: Some(2),
         ..Vocabulary::default()

@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 
 use super::bytes::{parse_byte_token, unspell};
 use super::pipeline::METASPACE;
-use super::vocabulary::{BpeOptions, MergeRule, Piece, PieceKind};
+use super::vocabulary::{MergeRule, Piece, PieceKind, WordOptions};
 use crate::errors::{invalid_input, invalid_model};
 
 /// A longer word is merged a window at a time, since merging takes some seventy bytes for each character.
@@ -21,7 +21,7 @@ pub(super) struct Bpe {
     ids: TokenIds,
     merges: Merges,
     byte_tokens: FxHashMap<u8, u32>,
-    options: BpeOptions,
+    options: WordOptions,
     is_byte_level: bool,
     /// Whether no token reaches over the start of a SentencePiece word, so that those can be merged one by one.
     words_stay_apart: bool,
@@ -57,7 +57,7 @@ impl Bpe {
     pub(super) fn new(
         pieces: &[Piece<'_>],
         rule: &MergeRule<'_>,
-        options: BpeOptions,
+        options: WordOptions,
         is_byte_level: bool,
     ) -> Result<Self> {
         let mut ids = TokenIds::with_capacity_and_hasher(pieces.len(), Default::default());
@@ -259,7 +259,7 @@ mod tests {
         ) {
             let pieces: Vec<_> = tokens.keys().map(|text| Piece::new(text.into(), PieceKind::Normal)).collect();
             let scores: Vec<f32> = tokens.values().map(|&score| score.into()).collect();
-            let bpe = Bpe::new(&pieces, &MergeRule::Scored(scores.clone()), BpeOptions::default(), false).unwrap();
+            let bpe = Bpe::new(&pieces, &MergeRule::Scored(scores.clone()), WordOptions::default(), false).unwrap();
             let expected = merge_plainly(&word, &bpe.ids, &scores);
             for window in [WINDOW_BYTES, 200, 24] {
                 let mut merged = Vec::new();

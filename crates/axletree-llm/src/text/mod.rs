@@ -10,6 +10,7 @@ mod special;
 mod stream;
 mod tokenizer;
 pub(crate) mod vocabulary;
+mod word_piece;
 
 pub(crate) use bytes::parse_byte_token;
 pub use chat::{ChatJob, Message};

@@ -6,6 +6,7 @@ use serde::Deserialize;
 use unicode_normalization::UnicodeNormalization;
 
 use super::bytes::spell;
+use super::patterns::PUNCTUATION;
 use crate::errors::{invalid_input, invalid_model};
 
 /// SentencePiece's spelling of a space.
@@ -36,6 +37,10 @@ pub(crate) enum Form {
     Nfkc,
     Nfkd,
     Lowercase,
+    /// Each character becomes the first of its NFD, which is how llama.cpp decomposes.
+    BaseOnly,
+    /// Each Chinese character gets a space on both sides, as in BERT.
+    SpacedChinese,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -67,6 +72,11 @@ impl Step {
     /// Makes each match a word, and so each stretch between two.
     pub(crate) fn isolate(pattern: &str) -> Result<Step> {
         Step::split(pattern, Behavior::Isolated, false)
+    }
+
+    /// BERT's words: those between spaces, with each punctuation mark apart.
+    pub(crate) fn bert_words() -> Result<[Step; 2]> {
+        Ok([Step::split(r"\s", Behavior::Removed, false)?, Step::isolate(PUNCTUATION)?])
     }
 
     pub(crate) fn replace(pattern: &str, with: &str) -> Result<Step> {
@@ -120,6 +130,11 @@ impl Run<'_> {
             Step::Unicode(Form::Nfkc) => text.nfkc().collect(),
             Step::Unicode(Form::Nfkd) => text.nfkd().collect(),
             Step::Unicode(Form::Lowercase) => text.chars().flat_map(char::to_lowercase).collect(),
+            Step::Unicode(Form::BaseOnly) => text.chars().filter_map(|letter| letter.nfd().next()).collect(),
+            Step::Unicode(Form::SpacedChinese) => {
+                let space = |letter| is_chinese(letter).then_some(' ');
+                text.chars().flat_map(|letter| [space(letter), Some(letter), space(letter)]).flatten().collect()
+            }
             Step::ByteLevel => text.bytes().map(spell).collect(),
             Step::Replace(pattern, with) => {
                 let mut replaced = String::with_capacity(text.len());
@@ -133,6 +148,12 @@ impl Run<'_> {
         self.room = self.room.checked_sub(changed.len().saturating_sub(text.len())).ok_or_else(overgrown)?;
         self.apply(later, &changed, at_start)
     }
+}
+
+/// The blocks that `tokenizers` and llama.cpp count.
+fn is_chinese(letter: char) -> bool {
+    matches!(u32::from(letter), 0x3400..=0x4DBF | 0x4E00..=0x9FFF | 0xF900..=0xFAFF)
+        || matches!(u32::from(letter), 0x20000..=0x2A6DF | 0x2A700..=0x2B81F | 0x2B920..=0x2CEAF | 0x2F800..=0x2FA1F)
 }
 
 fn overgrown() -> Error {

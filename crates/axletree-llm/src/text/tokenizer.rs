@@ -11,7 +11,8 @@ use super::chat::{ChatJob, Message};
 use super::known_tokens;
 use super::pipeline::{self, METASPACE, Step};
 use super::special::{Fragment, SpecialTokens};
-use super::vocabulary::{BpeOptions, Piece, PieceKind, Vocabulary};
+use super::vocabulary::{Algorithm, Piece, PieceKind, Vocabulary, WordOptions};
+use super::word_piece::WordPiece;
 
 /// A model's tokenizer and chat template.
 pub struct Tokenizer {
@@ -22,7 +23,9 @@ pub struct Tokenizer {
     normalizers: Vec<Step>,
     normalized_special: SpecialTokens,
     pre_tokenizers: Vec<Step>,
-    bpe: Bpe,
+    words: WordEncoder,
+    /// Whether text at the start, or after a control token, prints with a space that is no part of it.
+    pads_with_space: bool,
     /// What is put before and after every text.
     prefix: Vec<u32>,
     suffix: Vec<u32>,
@@ -31,13 +34,18 @@ pub struct Tokenizer {
     named_tokens: Vec<(String, String)>,
 }
 
+enum WordEncoder {
+    Bpe(Bpe),
+    WordPiece(WordPiece),
+}
+
 impl Tokenizer {
     pub(crate) fn new(mut vocabulary: Vocabulary<'_>) -> Result<Self> {
         let named_stops = known_tokens::recognize(&mut vocabulary.pieces, vocabulary.distrusts_kinds);
         for token in vocabulary.bos.iter().chain(&vocabulary.eos) {
             vocabulary.pieces.get_mut(*token as usize).into_iter().for_each(Piece::promote_markup);
         }
-        let Vocabulary { pieces, normalizers, pre_tokenizers, merges, options, .. } = vocabulary;
+        let Vocabulary { pieces, normalizers, pre_tokenizers, algorithm, options, .. } = vocabulary;
 
         let (mut raw, mut normalized) = (Vec::new(), Vec::new());
         for (token, piece) in SpecialTokens::among(&pieces)? {
@@ -63,12 +71,21 @@ impl Tokenizer {
             tokens.retain(|&token| (token as usize) < pieces.len());
             tokens
         };
+        let pads_with_space = normalizers.iter().chain(&pre_tokenizers).any(|step| matches!(step, Step::Prepend(..)))
+            || matches!(algorithm, Algorithm::WordPiece { .. });
+        let words = match algorithm {
+            Algorithm::Bpe(merges) => WordEncoder::Bpe(Bpe::new(&pieces, &merges, options, is_byte_level)?),
+            Algorithm::WordPiece { max_word_chars } => {
+                WordEncoder::WordPiece(WordPiece::new(&pieces, &options, max_word_chars))
+            }
+        };
         Ok(Tokenizer {
             printed,
             printed_starts,
             special: SpecialTokens::new(raw)?,
             normalized_special: SpecialTokens::new(normalized)?,
-            bpe: Bpe::new(&pieces, &merges, options, is_byte_level)?,
+            words,
+            pads_with_space,
             normalizers,
             pre_tokenizers,
             prefix: known(vocabulary.prefix),
@@ -135,6 +152,14 @@ impl Tokenizer {
         }
     }
 
+    /// The text of `tokens`, as [`Self::token_bytes`] prints each, without the space that some vocabularies put before
+    /// the first word. Bytes that are not UTF-8 become U+FFFD.
+    pub fn decode(&self, tokens: &[u32]) -> String {
+        let bytes: Vec<u8> = tokens.iter().flat_map(|&token| self.token_bytes(token)).copied().collect();
+        String::from_utf8_lossy(bytes.strip_prefix(b" ").filter(|_| self.pads_with_space).unwrap_or(&bytes))
+            .into_owned()
+    }
+
     /// Whether `token` ends the model's text or its turn.
     pub fn is_stop(&self, token: u32) -> bool {
         self.stops.contains(&token)
@@ -145,9 +170,8 @@ impl Tokenizer {
         self.prefix.first().copied()
     }
 
-    /// Whether text after a control token starts with a space that is no part of it.
     pub(crate) fn pads_with_space(&self) -> bool {
-        self.normalizers.iter().chain(&self.pre_tokenizers).any(|step| matches!(step, Step::Prepend(..)))
+        self.pads_with_space
     }
 
     fn enclosed(&self, mut tokens: Vec<u32>) -> Vec<u32> {
@@ -183,11 +207,15 @@ impl Tokenizer {
         for (index, fragment) in self.normalized_special.split(text).enumerate() {
             match fragment {
                 Fragment::Token(token) => tokens.push(token),
-                Fragment::Text(text) => {
-                    pipeline::run(&self.pre_tokenizers, text, at_start && index == 0, &mut |word, _| {
-                        self.bpe.encode(word, tokens)
-                    })?
-                }
+                Fragment::Text(text) => pipeline::run(
+                    &self.pre_tokenizers,
+                    text,
+                    at_start && index == 0,
+                    &mut |word, _| match &self.words {
+                        WordEncoder::Bpe(bpe) => bpe.encode(word, tokens),
+                        WordEncoder::WordPiece(word_piece) => word_piece.encode(word, tokens),
+                    },
+                )?,
             }
         }
         Ok(())
@@ -204,11 +232,11 @@ impl fmt::Debug for Tokenizer {
 struct Spelling<'a> {
     is_byte_level: bool,
     space: &'a str,
-    options: &'a BpeOptions,
+    options: &'a WordOptions,
 }
 
 impl<'a> Spelling<'a> {
-    fn of(steps: impl Iterator<Item = &'a Step>, options: &'a BpeOptions) -> Self {
+    fn of(steps: impl Iterator<Item = &'a Step>, options: &'a WordOptions) -> Self {
         let mut spelling = Spelling { is_byte_level: false, space: METASPACE, options };
         for step in steps {
             match step {
@@ -231,7 +259,7 @@ impl<'a> Spelling<'a> {
     }
 
     fn print_normal(&self, text: &str, printed: &mut Vec<u8>) {
-        let BpeOptions { subword_prefix, word_suffix, .. } = self.options;
+        let WordOptions { subword_prefix, word_suffix, .. } = self.options;
         let (continued, ended) = (text.strip_prefix(subword_prefix), text.strip_suffix(word_suffix));
         let text = continued.unwrap_or(text);
         let text = text.strip_suffix(word_suffix).unwrap_or(text);

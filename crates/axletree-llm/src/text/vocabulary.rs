@@ -12,8 +12,8 @@ pub(crate) struct Vocabulary<'a> {
     pub(crate) pieces: Vec<Piece<'a>>,
     pub(crate) normalizers: Vec<Step>,
     pub(crate) pre_tokenizers: Vec<Step>,
-    pub(crate) merges: MergeRule<'a>,
-    pub(crate) options: BpeOptions,
+    pub(crate) algorithm: Algorithm<'a>,
+    pub(crate) options: WordOptions,
     /// Whether an ordinary token with a well-known name, such as `</s>`, is really a control token. GGUF converters
     /// have often lost that.
     pub(crate) distrusts_kinds: bool,
@@ -34,11 +34,26 @@ impl Vocabulary<'_> {
     }
 }
 
+/// How a word is cut into tokens.
+pub(crate) enum Algorithm<'a> {
+    Bpe(MergeRule<'a>),
+    WordPiece {
+        /// A longer word is unknown.
+        max_word_chars: usize,
+    },
+}
+
+impl Default for Algorithm<'_> {
+    fn default() -> Self {
+        Algorithm::Bpe(MergeRule::Ranked(Vec::new()))
+    }
+}
+
 #[derive(Default)]
-pub(crate) struct BpeOptions {
+pub(crate) struct WordOptions {
     /// Whether a word that is a token is taken whole, whatever merging would give.
     pub(crate) ignore_merges: bool,
-    /// Stands for a character that has neither a token nor byte tokens.
+    /// Stands for a character that has neither a token nor byte tokens or, in WordPiece, for its whole word.
     pub(crate) unk: Option<u32>,
     /// Whether a run of such characters gives one token.
     pub(crate) fuse_unk: bool,
@@ -102,12 +117,6 @@ pub(crate) enum MergeRule<'a> {
     Ranked(Vec<Merge<'a>>),
     /// SentencePiece: any two symbols that spell a token merge, the highest score first.
     Scored(Vec<f32>),
-}
-
-impl Default for MergeRule<'_> {
-    fn default() -> Self {
-        MergeRule::Ranked(Vec::new())
-    }
 }
 
 /// Two tokens, joined by a space.

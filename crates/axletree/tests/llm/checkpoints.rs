@@ -57,8 +57,8 @@ fn a_value_of_the_wrong_type_is_named_with_its_file() {
 
 #[test]
 fn only_bpe_tokenizers_are_run_as_bpe() {
-    let word_piece = json!({"type": "WordPiece", "vocab": {"a": 4}, "merges": []});
-    for (model, kind) in [(word_piece, "WordPiece"), (json!({"vocab": [["a", 0.0]], "type": "Unigram"}), "Unigram")] {
+    let word_level = json!({"type": "WordLevel", "vocab": {"a": 4}, "merges": []});
+    for (model, kind) in [(word_level, "WordLevel"), (json!({"vocab": [["a", 0.0]], "type": "Unigram"}), "Unigram")] {
         let checkpoint = Checkpoint::tiny().with("tokenizer.json", "model", model);
         inspect(&checkpoint, |file| assert_error(file.tokenizer(), Unsupported, &["tokenizer.json", kind]));
     }
