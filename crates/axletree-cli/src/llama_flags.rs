@@ -7,7 +7,7 @@ use std::ffi::OsString;
 use clap::{Arg, Command};
 
 /// Its spellings, separated by spaces, and our flag.
-const SPELLINGS: [(&str, &str); 19] = [
+const SPELLINGS: [(&str, &str); 20] = [
     ("-cnv", "--conversation"),
     ("-ctk", "--cache-type-k"),
     ("-ctv", "--cache-type-v"),
@@ -15,6 +15,7 @@ const SPELLINGS: [(&str, &str); 19] = [
     ("-hf -hfr --hf-repo -mu --model-url", "--model"),
     ("-hff", "--hf-file"),
     ("-hft", "--hf-token"),
+    ("-jf", "--json-schema-file"),
     ("-mg", "--main-gpu"),
     ("-ngl", "--n-gpu-layers"),
     ("-no-cnv --no-conversation", "--raw"),
@@ -39,7 +40,7 @@ const OFF_VALUES: &str = "off 0 false disabled";
 
 const ELSEWHERE: &str = "leave it out, or run llama.cpp itself on Axletree: see `axletree plugin`";
 /// A name that ends in `*` stands for all that start so.
-const REFUSED: [(&str, &str); 24] = [
+const REFUSED: [(&str, &str); 23] = [
     ("-fa --flash-attn", "attention is always fused, with the same results; leave it out"),
     (
         "-fit --fit -fitt --fit-target -fitc --fit-ctx",
@@ -61,18 +62,17 @@ const REFUSED: [(&str, &str); 24] = [
     ),
     (
         "-i --interactive -if --interactive-first -mli --multiline-input --in-prefix* --in-suffix",
-        "-cnv starts a chat, with a message on each line",
+        "-cnv starts a chat, in which several pasted lines are one message",
     ),
     ("--no-jinja --chat-template", "give a Jinja template with --chat-template-file, or use none with --raw"),
     ("-rea --reasoning*", "tell the template, as with --chat-template-kwargs '{\"enable_thinking\": false}'"),
-    ("-r --reverse-prompt --ignore-eos", "generation ends at a stop token; limit it with -n"),
     (
         "--samplers --sampler-seq --sampling-seq --top-nsigma --top-n-sigma --typical* --xtc-* --dry-* \
-         --adaptive-* --dynatemp-* --mirostat* -l --logit-bias -bs --backend-sampling",
-        "sampling takes --temp, --top-k, --top-p, --min-p and the penalties",
+         --adaptive-* --dynatemp-* --mirostat* -bs --backend-sampling",
+        "sampling takes --temp, --top-k, --top-p, --min-p, --logit-bias and the penalties",
     ),
     (
-        "--grammar* -j -jf --json-schema* --lora* --control-vector* -mm -mmu --mmproj* --image* --audio --video* \
+        "--lora* --control-vector* -mm -mmu --mmproj* --image* --audio --video* \
          -embd --embedding*",
         ELSEWHERE,
     ),
@@ -209,7 +209,6 @@ mod tests {
             ("run -fa off", "-fa is not supported: attention"),
             ("bench -fa 0,1", "-fa is not supported"),
             ("run --dry-base=2", "--dry-base is not supported: sampling takes"),
-            ("run -r stop", "limit it with -n"),
             ("plan -cnv", "-cnv (--conversation) does not apply to `plan`"),
         ];
         for (line, expected) in cases {

@@ -7,7 +7,7 @@ use std::process::{self, Command, Output, Stdio};
 use std::thread;
 use std::time::Duration;
 
-use axletree::llm::{ChatJob, Message, Tokenizer, read_text};
+use axletree::llm::{ChatJob, ChatOptions, Message, Tokenizer, read_text};
 use serde_json::{Map, Value};
 
 use crate::failure::{Failure, INTERRUPTED, Result};
@@ -31,13 +31,15 @@ pub(crate) struct TemplateArgs {
 
 pub(crate) struct Template {
     source: Option<String>,
-    variables: Map<String, Value>,
+    options: ChatOptions,
 }
 
 impl TemplateArgs {
     pub(crate) fn read(&self) -> Result<Template> {
         let source = self.chat_template_file.as_ref().map(read_text).transpose()?;
-        Ok(Template { source, variables: self.chat_template_kwargs.clone().unwrap_or_default() })
+        let variables = self.chat_template_kwargs.clone().into_iter().flatten();
+        let options = variables.fold(ChatOptions::default(), |options, (name, value)| options.variable(name, value));
+        Ok(Template { source, options })
     }
 }
 
@@ -48,9 +50,8 @@ impl Template {
 
     /// As [`Tokenizer::encode_chat`].
     pub(crate) fn encode(&self, tokenizer: &Tokenizer, messages: &[Message]) -> Result<Vec<u32>> {
-        let mut job = tokenizer.chat_job(messages);
+        let mut job = tokenizer.chat_job(messages, &self.options);
         job.template = self.source.clone().or(job.template);
-        job.variables.extend(self.variables.clone());
         Ok(tokenizer.encode_rendered(&render(&job)?)?)
     }
 }

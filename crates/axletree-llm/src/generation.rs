@@ -2,12 +2,13 @@
 
 use axletree_core::Result;
 
-use crate::{Context, Message, Sample, TextStream};
+use crate::answer::{Advance, Answer};
+use crate::{Context, Ending, LogProbability, Message, Sample};
 
-/// The text that a model writes. Each item is what one token adds, which may be nothing; `take` limits the tokens.
+/// The text that a model writes. Each item is what one token adds, which may be nothing.
 ///
-/// It ends at a stop token, which it does not yield, at an error, or when the context is full. Until then, nothing
-/// else can change its context:
+/// It ends at a stop token, which it does not yield, at an error, or for another [`Ending`]. Until then, nothing else
+/// can change its context:
 ///
 /// ```compile_fail,E0499
 /// fn misuse(context: &mut axletree_llm::Context) -> axletree_core::Result<usize> {
@@ -19,41 +20,20 @@ use crate::{Context, Message, Sample, TextStream};
 #[derive(Debug)]
 pub struct Generation<'c, S> {
     context: &'c mut Context,
-    sampler: S,
-    text: TextStream,
-    state: State,
-    drops_space: bool,
+    answer: Answer<S>,
+    has_failed: bool,
     computed_prompt_len: usize,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum State {
-    HasLogits,
-    /// This token has been yielded, but is run only when another is asked for.
-    Pending(u32),
-    Ended,
-    ContextFull,
 }
 
 impl Context {
     /// Continues `prompt`, which replaces what the context held. The start that both share is not computed again.
-    pub fn generate<S: Sample>(&mut self, prompt: &[u32], mut sampler: S) -> Result<Generation<'_, S>> {
-        let tokenizer = self.model().tokenizer()?;
-        let follows_control = prompt.last().is_some_and(|&token| tokenizer.token_bytes(token).is_empty());
-        let drops_space = follows_control && tokenizer.pads_with_space();
+    pub fn generate<S: Sample>(&mut self, prompt: &[u32], sampler: S) -> Result<Generation<'_, S>> {
+        let answer = Answer::new(self.model().tokenizer()?, sampler, prompt)?;
         let shared = self.tokens().iter().zip(prompt).take_while(|(old, new)| old == new).count();
         let kept = shared.min(prompt.len().saturating_sub(1));
         self.truncate(kept);
         self.advance(&prompt[kept..])?;
-        sampler.start(prompt);
-        Ok(Generation {
-            context: self,
-            sampler,
-            text: TextStream::default(),
-            state: State::HasLogits,
-            drops_space,
-            computed_prompt_len: prompt.len() - kept,
-        })
+        Ok(Generation { context: self, answer, has_failed: false, computed_prompt_len: prompt.len() - kept })
     }
 
     /// Writes the model's next turn in a conversation.
@@ -71,36 +51,33 @@ impl<S: Sample> Generation<'_, S> {
 
     /// Whether it ended for lack of room, rather than because the model had finished.
     pub fn filled_context(&self) -> bool {
-        self.state == State::ContextFull
+        self.ending() == Some(Ending::ContextFull)
     }
 
-    fn step(&mut self) -> Result<Option<String>> {
-        match std::mem::replace(&mut self.state, State::Ended) {
-            State::HasLogits => {}
-            State::Pending(token) if self.context.tokens().len() < self.context.capacity() => {
-                self.context.advance(&[token])?;
-            }
-            State::Pending(_) | State::ContextFull => {
-                self.state = State::ContextFull;
-                return Ok(self.rest());
-            }
-            State::Ended => return Ok(None),
-        }
-        let token = self.sampler.sample(self.context.last_logits()?);
-        let tokenizer = self.context.model().tokenizer()?;
-        if tokenizer.is_stop(token) {
-            return Ok(self.rest());
-        }
-        let mut bytes = tokenizer.token_bytes(token);
-        if std::mem::take(&mut self.drops_space) {
-            bytes = bytes.strip_prefix(b" ").unwrap_or(bytes);
-        }
-        self.state = State::Pending(token);
-        Ok(Some(self.text.push(bytes)))
+    /// Why it ended. `None` while it goes on, and after an error.
+    pub fn ending(&self) -> Option<Ending> {
+        self.answer.ending()
     }
 
-    fn rest(&mut self) -> Option<String> {
-        Some(self.text.finish()).filter(|rest| !rest.is_empty())
+    /// The tokens that it has written.
+    pub fn tokens(&self) -> &[u32] {
+        self.answer.tokens()
+    }
+
+    /// One for each of those tokens, if the sampler [asks](crate::Sampler::log_probabilities) for them.
+    pub fn log_probabilities(&self) -> &[LogProbability] {
+        self.answer.log_probabilities()
+    }
+
+    fn step(&mut self) -> Result<Advance> {
+        // A token is run only once another is asked for.
+        if let Some(&token) = self.answer.tokens().last() {
+            if self.context.tokens().len() >= self.context.capacity() {
+                return Ok(Advance { token: None, text: self.answer.end(Ending::ContextFull) });
+            }
+            self.context.advance(&[token])?;
+        }
+        self.answer.advance(self.context.model().tokenizer()?, self.context.last_logits()?)
     }
 }
 
@@ -108,6 +85,10 @@ impl<S: Sample> Iterator for Generation<'_, S> {
     type Item = Result<String>;
 
     fn next(&mut self) -> Option<Result<String>> {
-        self.step().transpose()
+        if self.has_failed || self.ending().is_some() {
+            return None;
+        }
+        let step = self.step().inspect_err(|_| self.has_failed = true);
+        step.map(|Advance { token, text }| (token.is_some() || !text.is_empty()).then_some(text)).transpose()
     }
 }

@@ -3,6 +3,7 @@
 //! A [`ModelFile`] is opened, a [`Placement`] fits it to the devices, and loading that gives a [`Model`]. Threads share
 //! the model, and each runs it through a [`Context`] of its own.
 
+mod answer;
 mod checkpoint;
 mod config;
 mod context;
@@ -10,6 +11,7 @@ mod errors;
 mod files;
 mod generation;
 mod gguf;
+mod grammar;
 mod graph;
 mod hadamard;
 #[cfg(feature = "hub")]
@@ -28,10 +30,12 @@ mod stored;
 mod text;
 mod weights;
 
+pub use answer::{Ending, LogProbability};
 pub use context::Context;
 pub use files::{decode_text, read_text};
 pub use generation::Generation;
 pub use gguf::gguf_metadata;
+pub use grammar::Grammar;
 #[cfg(feature = "hub")]
 pub use hub::Hub;
 pub use model::Model;
@@ -41,4 +45,4 @@ pub use placement::{DeviceUse, Placement};
 pub use sampler::{Sample, Sampler};
 #[doc(hidden)]
 pub use text::ChatJob;
-pub use text::{Message, TextStream, Tokenizer};
+pub use text::{ChatOptions, Message, TextStream, Tokenizer};

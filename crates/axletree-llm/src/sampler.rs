@@ -2,6 +2,16 @@
 
 use std::collections::VecDeque;
 
+use axletree_core::Result;
+
+use crate::Grammar;
+use crate::answer::AnswerSettings;
+use crate::errors::invalid_input;
+use crate::grammar::Constraint;
+
+/// Above this, trying tokens one by one against a grammar costs more than its mask.
+const MAX_TRIED_TOP_K: usize = 256;
+
 /// Anything that picks a token from logits. A closure `FnMut(&[f32]) -> u32` does.
 pub trait Sample {
     /// The next token, as an index into `logits`.
@@ -11,6 +21,12 @@ pub trait Sample {
     fn start(&mut self, prompt: &[u32]) {
         let _ = prompt;
     }
+
+    /// Lets a generation see a [`Sampler`]'s settings and errors.
+    #[doc(hidden)]
+    fn as_sampler(&mut self) -> Option<&mut Sampler> {
+        None
+    }
 }
 
 impl<F: FnMut(&[f32]) -> u32> Sample for F {
@@ -19,8 +35,10 @@ impl<F: FnMut(&[f32]) -> u32> Sample for F {
     }
 }
 
-/// Draws a token at random, after applying the penalties and narrowing the choice by top-k, top-p and min-p, in
-/// that order.
+/// Draws a token at random, after applying the biases and penalties, and narrowing the choice by the grammar, top-k,
+/// top-p and min-p, in that order.
+///
+/// It also tells a generation when to stop, and what to record. A clone makes the same draws until it gets another seed.
 #[derive(Clone, Debug)]
 pub struct Sampler {
     temperature: f32,
@@ -31,7 +49,9 @@ pub struct Sampler {
     presence_penalty: f32,
     frequency_penalty: f32,
     repeat_last_n: usize,
-    suppressed: Vec<usize>,
+    biases: Vec<(u32, f32)>,
+    pub(crate) constraint: Option<Constraint>,
+    pub(crate) answer: AnswerSettings,
     /// The last tokens, if there is a penalty.
     recent: VecDeque<u32>,
     random: fastrand::Rng,
@@ -54,7 +74,9 @@ impl Default for Sampler {
             presence_penalty: 0.0,
             frequency_penalty: 0.0,
             repeat_last_n: 64,
-            suppressed: Vec::new(),
+            biases: Vec::new(),
+            constraint: None,
+            answer: AnswerSettings::default(),
             recent: VecDeque::new(),
             random: fastrand::Rng::new(),
             adjusted: Vec::new(),
@@ -124,8 +146,42 @@ impl Sampler {
         Sampler { random: fastrand::Rng::with_seed(seed), ..self }
     }
 
-    pub(crate) fn suppress(self, suppressed: Vec<usize>) -> Self {
-        Sampler { suppressed, ..self }
+    /// Adds `bias` to the logit of `token`; minus infinity forbids it. Call this once for each token.
+    #[must_use]
+    pub fn logit_bias(mut self, token: u32, bias: f32) -> Self {
+        self.biases.push((token, bias));
+        self
+    }
+
+    /// Picks only tokens that keep the answer within `grammar`, and ends it only where the grammar may end.
+    ///
+    /// If no token is left to pick, a generation gives an error, and [`Sample::sample`] a stop token.
+    #[must_use]
+    pub fn grammar(self, grammar: Grammar) -> Self {
+        Sampler { constraint: Some(Constraint::new(grammar)), ..self }
+    }
+
+    /// Ends a generation just before this text. Call this once for each such string.
+    #[must_use]
+    pub fn stop_string(mut self, text: impl Into<String>) -> Self {
+        self.answer.stop_strings.push(text.into());
+        self
+    }
+
+    /// Ends a generation after this many tokens. Unlike `take`, it gives the text that was being held back: part of a
+    /// character or of a stop string.
+    #[must_use]
+    pub fn max_tokens(mut self, count: usize) -> Self {
+        self.answer.max_tokens = Some(count);
+        self
+    }
+
+    /// Makes a generation record each token's [`LogProbability`](crate::LogProbability), with those of the
+    /// `likeliest_count` likeliest tokens in its place.
+    #[must_use]
+    pub fn log_probabilities(mut self, likeliest_count: usize) -> Self {
+        self.answer.likeliest_count = Some(likeliest_count);
+        self
     }
 
     fn remember(&mut self, tokens: &[u32]) {
@@ -135,8 +191,11 @@ impl Sampler {
         }
     }
 
-    /// Applies the penalties, as llama.cpp does, and masks the suppressed tokens.
+    /// Applies the biases and then the penalties, as llama.cpp does.
     fn adjust(&mut self, logits: &mut [f32]) {
+        for &(token, bias) in &self.biases {
+            logits.get_mut(token as usize).into_iter().for_each(|logit| *logit += bias);
+        }
         self.sorted_recent.clear();
         self.sorted_recent.extend(&self.recent);
         self.sorted_recent.sort_unstable();
@@ -145,28 +204,25 @@ impl Sampler {
             *logit = if *logit > 0.0 { *logit / self.repeat_penalty } else { *logit * self.repeat_penalty };
             *logit -= self.presence_penalty + self.frequency_penalty * repeats.len() as f32;
         }
-        for &token in &self.suppressed {
-            logits.get_mut(token).into_iter().for_each(|logit| *logit = f32::NEG_INFINITY);
-        }
     }
+}
 
-    /// Leaves the `count` highest logits in `candidates`, highest first.
-    fn select_best(&mut self, logits: &[f32], count: usize) {
-        let best_first = |a: &(f32, u32), b: &(f32, u32)| b.0.total_cmp(&a.0).then(a.1.cmp(&b.1));
-        let mut threshold = f32::NEG_INFINITY;
-        self.candidates.clear();
-        for (&logit, token) in logits.iter().zip(0..) {
-            if logit > threshold {
-                self.candidates.push((logit, token));
-                if self.candidates.len() == count.saturating_mul(2) {
-                    threshold = self.candidates.select_nth_unstable_by(count - 1, best_first).1.0;
-                    self.candidates.truncate(count);
-                }
+/// Leaves the `count` highest logits of the allowed tokens in `best`, highest first.
+pub(crate) fn select_best(logits: &[f32], count: usize, allows: impl Fn(u32) -> bool, best: &mut Vec<(f32, u32)>) {
+    let best_first = |a: &(f32, u32), b: &(f32, u32)| b.0.total_cmp(&a.0).then(a.1.cmp(&b.1));
+    let mut threshold = f32::NEG_INFINITY;
+    best.clear();
+    for (&logit, token) in logits.iter().zip(0..) {
+        if logit > threshold && allows(token) {
+            best.push((logit, token));
+            if best.len() == count.saturating_mul(2) {
+                threshold = best.select_nth_unstable_by(count - 1, best_first).1.0;
+                best.truncate(count);
             }
         }
-        self.candidates.sort_unstable_by(best_first);
-        self.candidates.truncate(count);
     }
+    best.sort_unstable_by(best_first);
+    best.truncate(count);
 }
 
 /// One sampler can serve several generations, which then continue its random sequence.
@@ -178,40 +234,94 @@ impl Sample for &mut Sampler {
     fn start(&mut self, prompt: &[u32]) {
         Sampler::start(self, prompt);
     }
+
+    fn as_sampler(&mut self) -> Option<&mut Sampler> {
+        Some(self)
+    }
 }
 
 impl Sample for Sampler {
     fn sample(&mut self, logits: &[f32]) -> u32 {
-        let token = if self.recent.is_empty() && self.suppressed.is_empty() {
-            self.draw(logits)
-        } else {
-            let mut adjusted = std::mem::take(&mut self.adjusted);
-            logits.clone_into(&mut adjusted);
-            self.adjust(&mut adjusted);
-            let token = self.draw(&adjusted);
-            self.adjusted = adjusted;
-            token
-        };
-        self.remember(&[token]);
-        token
+        self.pick(logits).unwrap_or_else(|_| self.constraint.as_ref().and_then(Constraint::stop_token).unwrap_or(0))
     }
 
     fn start(&mut self, prompt: &[u32]) {
+        self.constraint.iter_mut().for_each(Constraint::restart);
         self.recent.clear();
         self.remember(prompt);
+    }
+
+    fn as_sampler(&mut self) -> Option<&mut Sampler> {
+        Some(self)
     }
 }
 
 impl Sampler {
-    fn draw(&mut self, logits: &[f32]) -> u32 {
+    pub(crate) fn try_sample(&mut self, logits: &[f32]) -> Result<u32> {
+        if let Some((token, _)) = self.biases.iter().find(|&&(token, _)| token as usize >= logits.len()) {
+            let len = logits.len();
+            return Err(invalid_input(format!("a logit bias is for token {token}, outside the vocabulary of {len}")));
+        }
+        self.pick(logits)
+    }
+
+    pub(crate) fn has_completed_grammar(&self) -> bool {
+        self.constraint.as_ref().is_some_and(Constraint::is_complete)
+    }
+
+    fn pick(&mut self, logits: &[f32]) -> Result<u32> {
+        if self.recent.is_empty() && self.biases.is_empty() {
+            self.find_candidates(logits)?;
+        } else {
+            let mut adjusted = std::mem::take(&mut self.adjusted);
+            logits.clone_into(&mut adjusted);
+            self.adjust(&mut adjusted);
+            self.find_candidates(&adjusted)?;
+            self.adjusted = adjusted;
+        }
+        let token =
+            self.draw().ok_or_else(|| invalid_input("the logit biases forbid every token that could come next"))?;
+        self.constraint.iter_mut().try_for_each(|constraint| constraint.accept(token))?;
+        self.remember(&[token]);
+        Ok(token)
+    }
+
+    /// The top-k of the tokens that the grammar allows.
+    fn find_candidates(&mut self, logits: &[f32]) -> Result<()> {
         let count = match self.top_k {
             _ if self.temperature <= 0.0 => 1,
             0 => usize::MAX,
             top_k => top_k,
         };
-        self.select_best(logits, count);
-        let Some(&(best, best_token)) = self.candidates.first() else { return 0 };
+        let Sampler { constraint, candidates, .. } = self;
+        let Some(constraint) = constraint else {
+            select_best(logits, count, |_| true, candidates);
+            return Ok(());
+        };
+        // A mask is dear where the grammar allows much, and there the likeliest few tokens hold enough that it allows.
+        // Either way the candidates are the same.
+        if count <= MAX_TRIED_TOP_K {
+            let patience = |kept: usize| 3 * kept + 8;
+            select_best(logits, patience(count), |_| true, candidates);
+            let mut kept = 0;
+            for index in 0..candidates.len() {
+                if index == patience(kept) {
+                    break;
+                }
+                candidates[kept] = candidates[index];
+                kept += usize::from(constraint.allows(candidates[kept].1)?);
+                if kept == count {
+                    candidates.truncate(count);
+                    return Ok(());
+                }
+            }
+        }
+        select_best(logits, count, constraint.mask()?, candidates);
+        Ok(())
+    }
 
+    fn draw(&mut self) -> Option<u32> {
+        let &(best, best_token) = self.candidates.first()?;
         let odds = |logit: f32| (logit - best).exp();
         let wanted = self.top_p * self.candidates.iter().map(|&(logit, _)| odds(logit)).sum::<f32>();
         let mut covered = 0.0;
@@ -227,7 +337,7 @@ impl Sampler {
             left -= weight(logit);
             left < 0.0
         });
-        drawn.map_or(best_token, |&(_, token)| token)
+        Some(drawn.map_or(best_token, |&(_, token)| token))
     }
 }
 
@@ -273,7 +383,7 @@ mod tests {
         assert_eq!(picks(Sampler::greedy().repeat_penalty(3.0).repeat_last_n(1)), [1, 0, 1, 0]);
         assert_eq!(picks(Sampler::greedy().presence_penalty(1.5)), [1, 0, 0, 0]);
         assert_eq!(picks(Sampler::greedy().frequency_penalty(1.5)), [1, 0, 2, 1]);
-        assert_eq!(picks(Sampler::greedy().suppress(vec![0, 1])), [2, 2, 2, 2]);
+        assert_eq!(picks(Sampler::greedy().logit_bias(0, f32::NEG_INFINITY).logit_bias(2, 1.5)), [2, 2, 2, 2]);
     }
 
     #[test]
@@ -281,8 +391,8 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(1);
         let mut logits: Vec<f32> = (0..5000).map(|index| index as f32).chain([f32::NAN]).collect();
         random.shuffle(&mut logits);
-        let mut sampler = Sampler::default();
-        sampler.select_best(&logits, 40);
-        assert!(sampler.candidates.iter().map(|&(logit, _)| logit as usize).eq((4960..5000).rev()));
+        let mut best = Vec::new();
+        select_best(&logits, 40, |_| true, &mut best);
+        assert!(best.iter().map(|&(logit, _)| logit as usize).eq((4960..5000).rev()));
     }
 }

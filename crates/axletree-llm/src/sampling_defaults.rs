@@ -51,7 +51,7 @@ impl SamplingDefaults {
         if suppressed.len() == vocabulary_len {
             return Err(invalid_model("suppress_tokens masks every token, so the model can write nothing"));
         }
-        Ok(sampler.suppress(suppressed))
+        Ok(suppressed.into_iter().fold(sampler, |sampler, token| sampler.logit_bias(token as u32, f32::NEG_INFINITY)))
     }
 }
 

@@ -46,11 +46,15 @@ pub mod llm {
     /// `name` is a GGUF file, a checkpoint folder or, with the `hub` feature, a name on the Hugging Face hub.
     /// Show your users the [notices](Placement::notices) of its placement.
     pub fn load(name: &str, options: &ModelOptions) -> crate::Result<Model> {
-        #[cfg(feature = "hub")]
-        let file = Hub::default().open(name)?;
-        #[cfg(not(feature = "hub"))]
-        let file = ModelFile::open(name)?;
-        Placement::new(crate::registry(), &file, options)?.load()
+        cfg_select! {
+            feature = "hub" => Placement::new(crate::registry(), &Hub::default().open(name)?, options)?.load(),
+            _ => load_path(name, options),
+        }
+    }
+
+    /// Like [`load`], for a GGUF file or a checkpoint folder on this machine. It never asks the hub.
+    pub fn load_path(path: impl AsRef<std::path::Path>, options: &ModelOptions) -> crate::Result<Model> {
+        Placement::new(crate::registry(), &ModelFile::open(path)?, options)?.load()
     }
 }
 

@@ -1,7 +1,10 @@
 //! The command, as a user or a script runs it.
 
+#[cfg(target_os = "linux")]
+mod chat;
 mod commands;
 mod conditions;
+mod controls;
 mod downloads;
 mod flags;
 mod input;

@@ -2,17 +2,19 @@
 
 use std::borrow::Cow;
 use std::fmt;
+use std::sync::{Arc, OnceLock};
 
 use axletree_core::Result;
 
 use super::bpe::Bpe;
 use super::bytes::{parse_byte_token, unspell};
-use super::chat::{ChatJob, Message};
+use super::chat::{ChatJob, ChatOptions, Message};
 use super::known_tokens;
 use super::pipeline::{self, METASPACE, Step};
 use super::special::{Fragment, SpecialTokens};
 use super::vocabulary::{Algorithm, Piece, PieceKind, Vocabulary, WordOptions};
 use super::word_piece::WordPiece;
+use crate::grammar::TokenTrie;
 
 /// A model's tokenizer and chat template.
 pub struct Tokenizer {
@@ -32,6 +34,7 @@ pub struct Tokenizer {
     stops: Vec<u32>,
     chat_template: Option<String>,
     named_tokens: Vec<(String, String)>,
+    trie: OnceLock<Result<Arc<TokenTrie>>>,
 }
 
 enum WordEncoder {
@@ -93,6 +96,7 @@ impl Tokenizer {
             stops: vocabulary.eos.into_iter().chain(vocabulary.other_stops).chain(named_stops).collect(),
             chat_template: vocabulary.chat_template,
             named_tokens: vocabulary.named_tokens,
+            trie: OnceLock::new(),
         })
     }
 
@@ -113,16 +117,19 @@ impl Tokenizer {
     /// The template is a program from the model's file, and runs in this process. Its steps and output are bounded,
     /// but one that is written to overflow the stack or exhaust memory can end the process.
     pub fn encode_chat(&self, messages: &[Message]) -> Result<Vec<u32>> {
-        self.encode_rendered(&self.chat_job(messages).render()?)
+        self.encode_chat_with(messages, &ChatOptions::default())
+    }
+
+    /// Like [`Self::encode_chat`], with tools, other variables or a started answer.
+    pub fn encode_chat_with(&self, messages: &[Message], options: &ChatOptions) -> Result<Vec<u32>> {
+        self.encode_rendered(&self.chat_job(messages, options).render()?)
     }
 
     /// The first half of [`Self::encode_chat`], for a caller that renders in another process.
     #[doc(hidden)]
-    pub fn chat_job(&self, messages: &[Message]) -> ChatJob {
-        let hide = |Message { role, content }: &Message| {
-            ((*role).to_owned(), self.special.hide_controls(content, *role == Message::ASSISTANT))
-        };
-        ChatJob::new(self.chat_template.clone(), messages.iter().map(hide).collect(), &self.named_tokens)
+    pub fn chat_job(&self, messages: &[Message], options: &ChatOptions) -> ChatJob {
+        let hide = |text: &str, is_answer| self.special.hide_controls(text, is_answer);
+        ChatJob::new(self.chat_template.as_deref(), &self.named_tokens, messages, options, hide)
     }
 
     /// The second half of [`Self::encode_chat`].
@@ -163,6 +170,21 @@ impl Tokenizer {
     /// Whether `token` ends the model's text or its turn.
     pub fn is_stop(&self, token: u32) -> bool {
         self.stops.contains(&token)
+    }
+
+    /// It can differ from the length of a row of logits, which is often rounded up.
+    pub(crate) fn token_count(&self) -> usize {
+        self.printed_starts.len() - 1
+    }
+
+    /// The token that `text` spells, if it is just one.
+    pub(crate) fn single_token(&self, text: &str) -> Option<u32> {
+        self.encode_fragments(text, |text| text.into()).ok().filter(|tokens| tokens.len() == 1)?.pop()
+    }
+
+    /// What grammars are matched against. It is built on first use.
+    pub(crate) fn trie(&self) -> Result<Arc<TokenTrie>> {
+        self.trie.get_or_init(|| TokenTrie::new(self).map(Arc::new)).clone()
     }
 
     /// The token that starts every text, if the model asks for one.
@@ -224,7 +246,7 @@ impl Tokenizer {
 
 impl fmt::Debug for Tokenizer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Tokenizer").field("tokens", &(self.printed_starts.len() - 1)).finish_non_exhaustive()
+        f.debug_struct("Tokenizer").field("tokens", &self.token_count()).finish_non_exhaustive()
     }
 }
 

@@ -5,6 +5,7 @@
 mod arguments;
 mod filters;
 mod json;
+mod message;
 mod methods;
 mod python;
 
@@ -16,70 +17,80 @@ use axletree_core::{Error, Result};
 use fancy_regex::Regex;
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Rest, ValueKind};
-use minijinja::{Environment, ErrorKind, Value, context};
+use minijinja::{Environment, ErrorKind, Value};
 use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value as Json};
 
+pub use self::message::{ChatOptions, Message};
 use crate::errors::{invalid_input, invalid_model, unsupported};
 
 /// A template comes from a downloaded file, so it gets a bounded number of steps.
 const MAX_STEPS: u64 = 5_000_000;
 const MAX_SOURCE_BYTES: usize = 1 << 20;
-/// What it may write besides each message twice.
+/// What it may write besides the user's text twice.
 const MAX_ADDED_BYTES: usize = 1 << 20;
+/// The variables that hold data, rather than settings.
+const DATA: [&str; 2] = ["tools", "documents"];
+/// In the Harmony format of gpt-oss, this channel holds the answer and others the reasoning.
+const FINAL_CHANNEL: &str = "<|channel|>final";
 
 /// `{% generation %}` and its end mark the model's words for training. Like `with`, they only render their body.
 static GENERATION_TAG: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})").expect("the pattern is valid"));
-
-/// One turn of a conversation.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Message {
-    pub(super) role: &'static str,
-    pub(super) content: String,
-}
-
-impl Message {
-    pub(super) const ASSISTANT: &str = "assistant";
-
-    /// Instructions that come before the conversation.
-    pub fn system(content: impl Into<String>) -> Self {
-        Message { role: "system", content: content.into() }
-    }
-
-    /// What the user said.
-    pub fn user(content: impl Into<String>) -> Self {
-        Message { role: "user", content: content.into() }
-    }
-
-    /// What the model answered.
-    pub fn assistant(content: impl Into<String>) -> Self {
-        Message { role: Self::ASSISTANT, content: content.into() }
-    }
-}
 
 /// A template with all that it needs, which can be sent to another process. This serves the `axletree` command.
 #[derive(Debug, Deserialize, Serialize)]
 pub struct ChatJob {
     /// The template's source.
     pub template: Option<String>,
-    /// Its variables, beside the messages.
-    pub variables: serde_json::Map<String, serde_json::Value>,
-    /// Each role and content.
-    messages: Vec<(String, String)>,
+    /// Its variables, the messages among them.
+    variables: Map<String, Json>,
+    started_answer: String,
+    /// Of the strings in the messages and the data.
+    text_bytes: usize,
 }
 
 impl ChatJob {
+    /// `hide` disguises the control tokens in a text, and is told whether the model wrote it.
     pub(super) fn new(
-        template: Option<String>,
-        messages: Vec<(String, String)>,
+        template: Option<&str>,
         named_tokens: &[(String, String)],
+        messages: &[Message],
+        options: &ChatOptions,
+        hide: impl Fn(&str, bool) -> String,
     ) -> Self {
+        let mut text_bytes = 0;
+        let mut hide = |text: &str, is_answer| {
+            let hidden = hide(text, is_answer);
+            text_bytes += hidden.len();
+            hidden
+        };
         // The first of a name wins.
-        let tokens = named_tokens.iter().rev().map(|(name, text)| (&**name, text.as_str().into()));
+        let mut variables =
+            Map::from_iter(named_tokens.iter().rev().map(|(name, text)| (name.clone(), text.as_str().into())));
         // Templates tell none from undefined.
-        let settings = [("tools", ().into()), ("documents", ().into()), ("add_generation_prompt", true.into())];
-        let variables = tokens.chain(settings).map(|(name, value)| (name.to_owned(), value)).collect();
-        ChatJob { template, variables, messages }
+        variables.extend(DATA.map(|name| (name.into(), Json::Null)));
+        variables.insert("add_generation_prompt".into(), true.into());
+        for (name, value) in &options.variables {
+            let is_data = DATA.contains(&name.as_str());
+            variables.insert(
+                name.clone(),
+                if is_data { map_strings(value, &mut |text| hide(text, false)) } else { value.clone() },
+            );
+        }
+        let has_channels = template.is_some_and(|source| source.contains(FINAL_CHANNEL));
+        let messages = messages.iter().map(|message| {
+            let is_answer = message.role() == Message::ASSISTANT;
+            let content = if is_answer && has_channels { final_channel(message.content()) } else { message.content() };
+            let mut entries = serde_json::json!({"role": message.role(), "content": hide(content, is_answer)});
+            for (name, value) in &message.fields {
+                entries[name] = map_strings(value, &mut |text| hide(text, false));
+            }
+            entries
+        });
+        variables.insert("messages".into(), messages.collect());
+        let started_answer = hide(&options.started_answer, true);
+        ChatJob { template: template.map(String::from), variables, started_answer, text_bytes }
     }
 
     /// The conversation, followed by the start of the model's next turn.
@@ -94,16 +105,14 @@ impl ChatJob {
         // Jinja reads every line end as a line feed.
         let source = source.replace("\r\n", "\n").replace('\r', "\n");
         let source = GENERATION_TAG.replace_all(&source, "${1}with${2}");
-        let messages =
-            self.messages.iter().map(|(role, content)| context! { role => role.as_str(), content => content.as_str() });
-        let variables = self.variables.iter().map(|(name, value)| (&**name, json::to_value(value)));
-        let variables = Value::from_pairs(variables.chain([("messages", messages.collect())]));
+        let variables = Value::from_pairs(self.variables.iter().map(|(name, value)| (&**name, json::to_value(value))));
 
-        let limit = MAX_ADDED_BYTES + 2 * self.messages.iter().map(|(_, content)| content.len()).sum::<usize>();
+        let limit = MAX_ADDED_BYTES + 2 * self.text_bytes;
         let mut text = Cursor::new(vec![0; limit].into_boxed_slice());
         let render = || environment()?.template_from_str(&source)?.render_captured_to(variables, &mut text).map(drop);
         match catch_unwind(AssertUnwindSafe(render)).map_err(|_| failed("it asks for something impossible"))? {
-            Ok(()) => Ok(String::from_utf8_lossy(&text.get_ref()[..text.position() as usize]).into_owned()),
+            Ok(()) => Ok(String::from_utf8_lossy(&text.get_ref()[..text.position() as usize]).into_owned()
+                + &self.started_answer),
             Err(error) => Err(match error.kind() {
                 ErrorKind::WriteFailure => {
                     invalid_model(format!("the chat template wrote past the limit of {limit} bytes"))
@@ -114,6 +123,25 @@ impl ChatJob {
                 _ => failed(error),
             }),
         }
+    }
+}
+
+/// Changes every string, keys too.
+fn map_strings(value: &Json, change: &mut impl FnMut(&str) -> String) -> Json {
+    match value {
+        Json::String(text) => change(text).into(),
+        Json::Array(items) => items.iter().map(|item| map_strings(item, change)).collect(),
+        Json::Object(entries) => entries.iter().map(|(key, value)| (change(key), map_strings(value, change))).collect(),
+        other => other.clone(),
+    }
+}
+
+/// A Harmony template refuses an earlier answer as the model wrote it, and takes only this part.
+fn final_channel(answer: &str) -> &str {
+    match answer.rsplit_once(FINAL_CHANNEL) {
+        Some((_, rest)) => rest.split_once("<|message|>").map_or("", |(_, text)| text),
+        None if answer.starts_with("<|channel|>") => "",
+        None => answer,
     }
 }
 
@@ -154,7 +182,10 @@ mod tests {
 
     fn render(source: &str, content: &str) -> Result<String> {
         let named_tokens = [("bos_token".into(), "<s>".into())];
-        ChatJob::new(Some(source.into()), vec![("user".into(), content.into())], &named_tokens).render()
+        ChatJob::new(Some(source), &named_tokens, &[Message::user(content)], &ChatOptions::default(), |text, _| {
+            text.into()
+        })
+        .render()
     }
 
     #[test]
