@@ -11,6 +11,7 @@ fn a_steady_step_allocates_nothing() {
         let devices: Vec<_> = (0..count).map(|_| idle_device()).collect();
         let model = Transformer::new(30, &devices).unwrap();
         let (mut session, options) = (model.start(&devices).unwrap(), RunOptions::new().cancel(Cancel::new()));
+        session.set_strict_inputs(true);
         let runs = session.plan().route(&[]).unwrap().runs;
         assert_eq!((runs.len(), runs.iter().map(|(_, nodes)| nodes).sum()), (count, 30 * LAYER_NODES));
 

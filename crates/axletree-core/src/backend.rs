@@ -98,6 +98,12 @@ pub unsafe trait BufferType: Any + Send + Sync {
             "this kind of memory cannot wrap host memory; allocate and write instead",
         ))
     }
+
+    /// Whether a model is best run from its read-only, mapped file, [imported](BufferType::import) here, rather than
+    /// from a copy. It may create a context.
+    fn suits_mapped_files(&self) -> bool {
+        false
+    }
 }
 
 /// An allocation.

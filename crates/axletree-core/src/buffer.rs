@@ -81,6 +81,10 @@ impl BufferType {
         self.wrap(self.0.1.import(memory).map_err(|error| error.context(&self.info().name))?, size, writable)
     }
 
+    pub(crate) fn suits_mapped_files(&self) -> bool {
+        self.0.1.suits_mapped_files()
+    }
+
     /// Allocates one tensor of zeros.
     pub fn tensor(&self, layout: Layout) -> Result<Tensor> {
         let layout = layout.at(0)?;
@@ -100,7 +104,7 @@ impl BufferType {
         self.padded_size(layout).next_multiple_of(self.info().alignment)
     }
 
-    fn wrap(&self, implementation: Box<dyn backend::Buffer>, size: usize, writable: bool) -> Result<Buffer> {
+    pub(crate) fn wrap(&self, implementation: Box<dyn backend::Buffer>, size: usize, writable: bool) -> Result<Buffer> {
         let (name, memory) = (&self.info().name, implementation.host_memory());
         ensure!(memory.is_some() || !self.info().is_host, "{name} claims to be host memory but gave none");
         if let Some(memory) = memory {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use crate::buffer::identity;
 use crate::error::ensure;
-use crate::{BufferType, DeviceInfo, Layout, Node, Result, Stream, Support, backend};
+use crate::{BufferType, DeviceInfo, DeviceKind, Layout, Node, Result, Stream, Support, backend};
 
 /// Something that computes.
 #[derive(Clone)]
@@ -80,6 +80,20 @@ impl Device {
     /// Host memory that it copies to and from quickly.
     pub fn pinned_buffer_type(&self) -> Option<&BufferType> {
         self.0.pinned.as_ref()
+    }
+
+    /// The memory into which to [import](BufferType::import) a mapped model, if it runs one best without a copy, as
+    /// a GPU with unified memory does. This may create a context.
+    pub fn mapped_buffer_type(&self) -> Option<&BufferType> {
+        self.0.buffer_types.iter().find(|memory| memory.suits_mapped_files())
+    }
+
+    /// For an integrated GPU: the bytes of its memory that cannot be `host`'s as well, because firmware has set them
+    /// aside. No part of the stable interface.
+    #[doc(hidden)]
+    pub fn memory_beside(&self, host: &Device) -> Option<u64> {
+        let beyond = self.info().total_memory.zip(host.info().total_memory).map(|(own, all)| own.saturating_sub(all));
+        (self.info().kind == DeviceKind::IntegratedGpu).then(|| beyond.unwrap_or(0))
     }
 
     /// The bytes that can be allocated now, if it knows. This may create a context on a GPU.

@@ -26,6 +26,7 @@ mod split;
 mod stream;
 mod tensor;
 mod trace;
+mod trial;
 
 pub use axletree_quant::DType;
 pub use buffer::{Buffer, BufferType};
@@ -50,3 +51,5 @@ pub use split::Split;
 pub use stream::{Executable, Fence, Stream, Transfer};
 pub use tensor::Tensor;
 pub use trace::{Summary, write_trace};
+#[doc(hidden)]
+pub use trial::Trial;

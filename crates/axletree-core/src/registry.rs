@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::collections::HashMap;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use crate::{Device, DeviceKind, Error, ErrorKind, Result, backend};
@@ -34,6 +35,7 @@ pub struct Skipped {
 pub struct Registry {
     backends: Vec<Entry>,
     virtual_devices: Option<usize>,
+    cache_folder: Option<PathBuf>,
 }
 
 struct Entry {
@@ -59,6 +61,17 @@ impl Registry {
     #[must_use]
     pub fn virtual_devices(self, count: usize) -> Registry {
         Registry { virtual_devices: Some(count), ..self }
+    }
+
+    /// Keeps in this folder how each integrated GPU compares with the CPU. Without one, that is timed for each model.
+    #[must_use]
+    pub fn cache_in(self, folder: impl Into<PathBuf>) -> Registry {
+        Registry { cache_folder: Some(folder.into()), ..self }
+    }
+
+    /// See [`Registry::cache_in`].
+    pub fn cache_folder(&self) -> Option<&Path> {
+        self.cache_folder.as_deref()
     }
 
     /// The backend of type `T`, for its own extensions.

@@ -159,8 +159,10 @@ impl Stream {
         })
     }
 
-    /// Starts a copy only if the device can do it in the background, and says whether it did.
-    pub(crate) fn try_copy(&self, source: &Tensor, destination: &Tensor) -> Result<bool> {
+    /// Starts a copy only if the device can do it in the background, and says whether it did. For Axletree's own
+    /// bridges, and no part of the stable interface.
+    #[doc(hidden)]
+    pub fn try_copy(&self, source: &Tensor, destination: &Tensor) -> Result<bool> {
         let mut started = true;
         let _ = self.copy_or(source, destination, |_| {
             started = false;

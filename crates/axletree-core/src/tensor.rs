@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::error::ensure;
+use crate::error::{ensure, invalid};
 use crate::order::{self, Access};
 use crate::{Buffer, Element, Error, ErrorKind, Layout, Result, element};
 
@@ -123,27 +123,61 @@ impl Tensor {
         Ok([(&source.buffer, Access::Read(read)), (&self.buffer, Access::Write(written))])
     }
 
+    /// Fills a plain tensor in another buffer, of host memory, with the bytes from `offset` on.
+    pub(crate) fn read_into(&self, offset: usize, host: &Tensor) -> Result<()> {
+        host.buffer.check_writable()?;
+        let bytes = host.plain_bytes().filter(|_| host.buffer != self.buffer);
+        let bytes = bytes.ok_or_else(|| invalid!("{} is not host memory of its own", host.layout))?;
+        let (read, written) = (self.claim(offset, bytes.len())?, host.claim(0, bytes.len())?);
+        // SAFETY: both ranges are checked and claimed, and lie apart.
+        order::on_host([(&self.buffer, Access::Read(read)), (&host.buffer, Access::Write(written))], || unsafe {
+            self.recall()?;
+            self.buffer.implementation().read(&self.layout, offset, &mut *bytes)
+        })
+    }
+
+    /// Copies the same bytes of `source`, counted in the ordinary format.
+    pub(crate) fn copy_part_from(&self, source: &Tensor, bytes: Range<usize>, staging: &mut Vec<u8>) -> Result<()> {
+        self.claim(bytes.start, bytes.len())?;
+        order::on_host(self.copy_accesses(source)?, || {
+            source.recall().and(self.recall())?;
+            // SAFETY: the copy and the range are checked and claimed.
+            unsafe { self.copy_through_host(source, bytes, staging) }
+        })
+    }
+
     /// # Safety
     /// The caller holds the claims of [`Tensor::copy_accesses`].
     pub(crate) unsafe fn copy_claimed(&self, source: &Tensor) -> Result<()> {
-        let (reader, writer, size) = (source.buffer.implementation(), self.buffer.implementation(), self.layout.size());
+        let size = self.layout.size();
+        let may_be_direct = source.plain_bytes().or(self.plain_bytes()).is_none();
         // SAFETY: both tensors are claimed, equally large and apart.
         unsafe {
-            if let Some(bytes) = source.plain_bytes() {
-                return writer.write(&self.layout, 0, &*bytes);
-            }
-            if let Some(bytes) = self.plain_bytes() {
-                return reader.read(&source.layout, 0, &mut *bytes);
-            }
-            if size == 0 || writer.copy_from(&self.layout, source)? {
+            if may_be_direct && (size == 0 || self.buffer.implementation().copy_from(&self.layout, source)?) {
                 return Ok(());
             }
+            self.copy_through_host(source, 0..size, &mut Vec::new())
+        }
+    }
+
+    /// # Safety
+    /// As for [`Tensor::copy_claimed`], and the bytes lie in the tensor.
+    unsafe fn copy_through_host(&self, source: &Tensor, bytes: Range<usize>, staging: &mut Vec<u8>) -> Result<()> {
+        let (reader, writer) = (source.buffer.implementation(), self.buffer.implementation());
+        // SAFETY: both tensors are claimed, equally large and apart.
+        unsafe {
+            if let Some(all) = source.plain_bytes() {
+                return writer.write(&self.layout, bytes.start, &(&*all)[bytes]);
+            }
+            if let Some(all) = self.plain_bytes() {
+                return reader.read(&source.layout, bytes.start, &mut (&mut *all)[bytes]);
+            }
             // Whole groups of rows spare a repacking backend from merging.
-            let group = self.layout.row_bytes().saturating_mul(64);
+            let group = self.layout.row_bytes().saturating_mul(64).max(1);
             let chunk = if self.layout.is_weights() { STAGING_BYTES.next_multiple_of(group) } else { STAGING_BYTES };
-            let mut staging = vec![0; chunk.min(size)];
-            (0..size).step_by(chunk).try_for_each(|offset| {
-                let part = &mut staging[..chunk.min(size - offset)];
+            staging.resize(staging.len().max(chunk.min(bytes.len())), 0);
+            bytes.clone().step_by(chunk).try_for_each(|offset| {
+                let part = &mut staging[..chunk.min(bytes.end - offset)];
                 reader.read(&source.layout, offset, part)?;
                 writer.write(&self.layout, offset, part)
             })

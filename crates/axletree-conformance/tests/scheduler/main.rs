@@ -1,5 +1,6 @@
 //! The core's scheduler, registry and ordering, over simulated devices.
 
+mod experts;
 mod faults;
 mod placement;
 mod random;

@@ -220,3 +220,24 @@ fn a_profile_covers_each_device_and_the_copies() {
     let product = events.iter().find(|event| event.device == "Reference" && event.name.starts_with("matmul")).unwrap();
     assert_eq!((product.operations, product.bytes), (2 * 64 * 64 * 2, 64 * 68 + 2 * 2 * 64 * 4));
 }
+
+#[test]
+fn with_strict_inputs_one_that_was_not_written_is_named() {
+    let (cpu, options) = (reference(), RunOptions::new());
+    let stack = Stack::new(&[cpu.buffer_type()]);
+    let mut session = stack.plan(&[&cpu]).start().unwrap();
+    session.run(&options).unwrap();
+    session.set_strict_inputs(true);
+    for tokens in [2, 3] {
+        session.resize(&[(stack.ports.tokens, tokens)]).unwrap();
+        session.write(stack.ports.input, &[0f32; 1]).unwrap_err();
+        let error = session.run(&options).unwrap_err();
+        assert!(
+            error.kind() == ErrorKind::InvalidInput && error.to_string().contains("the input x has not"),
+            "{error}"
+        );
+        stack.ports.assert_correct(&mut session, 1, tokens);
+        session.run(&options).unwrap();
+    }
+    session.resize(&[(stack.ports.tokens, 0)]).and_then(|()| session.run(&options)).unwrap();
+}

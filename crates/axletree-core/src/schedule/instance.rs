@@ -2,12 +2,15 @@
 
 use std::collections::HashMap;
 use std::ops::Range;
+use std::sync::Mutex;
 
 use super::Plan;
+use super::chosen::{self, Chooser};
 use super::plan::Schedule;
 use super::steps::{self, Place, Step};
 use crate::error::invalid;
 use crate::graph::StorageKind;
+use crate::order::lock;
 use crate::program::ProgramBuilder;
 use crate::{Buffer, BufferType, Device, Executable, Layout, Result, RunOptions, Stream, Tensor};
 
@@ -19,6 +22,7 @@ pub(super) struct Resources {
     transfer: Vec<Option<Stream>>,
     arenas: Vec<Vec<Buffer>>,
     staging: Option<Buffer>,
+    pub(super) chooser: Mutex<Chooser>,
 }
 
 impl Resources {
@@ -47,11 +51,16 @@ impl Resources {
             transfer: open(transfer)?,
             arenas: plan.arenas.iter().enumerate().map(allocate).collect::<Result<_>>()?,
             staging: plan.staging().map(|(memory, size)| allocator.allocate(memory, size)).transpose()?,
+            chooser: Mutex::default(),
         })
     }
 
     pub(super) fn stream(&self, device: usize) -> &Stream {
         self.compute[device].as_ref().expect("every device in a step has a stream")
+    }
+
+    fn copier(&self, device: usize, overlaps: bool) -> &Stream {
+        self.transfer[device].as_ref().filter(|_| overlaps).unwrap_or(self.stream(device))
     }
 
     /// Waits for every stream, even after one has failed.
@@ -90,15 +99,20 @@ impl Allocator<'_> {
 pub(super) enum Action {
     Run { device: usize, executable: Executable, first_node: usize },
     Copy { device: usize, overlaps: bool, from: Tensor, to: Tensor, staged: Option<(usize, Tensor)>, storage: usize },
+    CopyChosen { device: usize, overlaps: bool, from: Tensor, to: Tensor, ids: Tensor, is_staged: bool, storage: usize },
 }
 
 impl Action {
     pub(super) fn start(&self, resources: &Resources, options: &RunOptions) -> Result<()> {
         match self {
             Action::Run { device, executable, .. } => resources.stream(*device).run(executable, options).map(drop),
+            Action::CopyChosen { device, overlaps, from, to, ids, is_staged, .. } => {
+                let staging = resources.staging.as_ref().filter(|_| *is_staged);
+                let background = staging.map(|staging| (resources.copier(*device, *overlaps), staging));
+                lock(&resources.chooser).copy(ids, [from, to], background)
+            }
             Action::Copy { device, overlaps, from, to, staged, .. } => {
-                let stream =
-                    resources.transfer[*device].as_ref().filter(|_| *overlaps).unwrap_or(resources.stream(*device));
+                let stream = resources.copier(*device, *overlaps);
                 match staged {
                     None => stream.copy(from, to).map(drop),
                     Some(_) if stream.try_copy(from, to)? => Ok(()),
@@ -171,6 +185,13 @@ impl Builder<'_> {
         if extent.is_empty() {
             return Ok(None);
         }
+        if let Some((ids, place)) = copy.chosen_by {
+            let experts = &self.layouts[block.views[0]];
+            let (from, to) = (self.tensor(copy.from, experts)?, self.tensor(copy.to, experts)?);
+            let ids = self.tensor(place, &self.layouts[ids])?;
+            let (device, overlaps, is_staged, storage) = (copy.device, copy.overlaps, block.is_staged, block.storage);
+            return Ok(Some(Action::CopyChosen { device, overlaps, from, to, ids, is_staged, storage }));
+        }
         let staged = copy.peer.zip(self.resources.staging.as_ref());
         Ok(Some(Action::Copy {
             device: copy.device,
@@ -183,6 +204,8 @@ impl Builder<'_> {
     }
 
     fn tensor(&self, place: Place, layout: &Layout) -> Result<Tensor> {
+        let is_staged = matches!(place, Place::Block(block) if self.schedule.steps.blocks[block].is_staged);
+        let layout = if is_staged { chosen::plain(layout) } else { *layout };
         let (buffer, start) = match place {
             Place::Block(block) => {
                 let slot = self.schedule.offsets.slots[block];

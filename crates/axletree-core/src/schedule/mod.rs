@@ -5,6 +5,7 @@
 
 mod arena;
 mod assign;
+mod chosen;
 mod instance;
 mod plan;
 mod profile;

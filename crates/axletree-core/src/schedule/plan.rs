@@ -2,6 +2,7 @@
 
 use super::arena::{self, Offsets};
 use super::assign::{Assigner, Fallback};
+use super::chosen;
 use super::steps::{self, Arena, Step, Steps};
 use crate::error::ensure;
 use crate::split::Team;
@@ -54,7 +55,7 @@ pub struct MemoryUse {
 pub struct Route {
     /// Each stretch's device and count of nodes, in order.
     pub runs: Vec<(Device, usize)>,
-    /// The bytes copied between devices, inputs included.
+    /// The bytes copied between devices, inputs included. Of borrowed experts, as many as could be chosen.
     pub copied_bytes: u64,
     /// How many nodes borrow a device for tensors kept on the host.
     pub borrowed_nodes: usize,
@@ -189,7 +190,11 @@ impl Plan {
             match step {
                 Step::Run { device, nodes } => route.runs.push((self.devices[*device].clone(), nodes.len())),
                 Step::Copy(copy) => {
-                    route.copied_bytes += steps.blocks[copy.block].extent(&self.graph, &layouts).size() as u64
+                    let block = &steps.blocks[copy.block];
+                    route.copied_bytes += match copy.chosen_by {
+                        Some((ids, _)) => chosen::most_bytes(&layouts[block.views[0]], &layouts[ids]),
+                        None => block.extent(&self.graph, &layouts).size(),
+                    } as u64;
                 }
             }
         }
@@ -223,12 +228,15 @@ impl Plan {
         (0..).map_while(|buffer| each().filter_map(|sizes| sizes.get(buffer).copied()).max()).collect()
     }
 
-    /// Pinned memory for the largest copy from device to device.
+    /// Pinned memory for the largest copy from device to device, and for borrowed experts.
     pub(super) fn staging(&self) -> Option<(&BufferType, usize)> {
         let sizes = self.schedules.iter().flat_map(|Schedule { steps, .. }| {
             steps.steps.iter().filter_map(|step| match step {
                 Step::Copy(copy) if copy.peer.is_some() => {
                     Some(steps.blocks[copy.block].extent(&self.graph, &self.graph.layouts).size())
+                }
+                Step::Copy(copy) if steps.blocks[copy.block].is_staged => {
+                    Some(chosen::staging_bytes(&self.graph.layouts[steps.blocks[copy.block].views[0]]))
                 }
                 _ => None,
             })

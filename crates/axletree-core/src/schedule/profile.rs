@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use super::Plan;
 use super::instance::{Action, Resources};
+use crate::order::lock;
 use crate::{Node, Result, RunOptions};
 
 /// One op, fused group, run or copy, and when it happened.
@@ -38,16 +39,20 @@ pub(super) fn time(
     action.start(resources, &options)?;
     resources.synchronize()?;
     let time = start..Instant::now();
+    let transfer = |device: usize, storage: usize, bytes: usize| Event {
+        device: plan.devices[device].name().into(),
+        name: "transfer".into(),
+        label: plan.graph.storages[storage].name.to_string(),
+        is_copy: true,
+        time: time.clone(),
+        bytes: bytes as u64,
+        operations: 0,
+    };
     match action {
-        Action::Copy { device, to, storage, .. } => events.push(Event {
-            device: plan.devices[*device].name().into(),
-            name: "transfer".into(),
-            label: plan.graph.storages[*storage].name.to_string(),
-            is_copy: true,
-            time,
-            bytes: to.layout().size() as u64,
-            operations: 0,
-        }),
+        Action::Copy { device, to, storage, .. } => events.push(transfer(*device, *storage, to.layout().size())),
+        Action::CopyChosen { device, storage, .. } => {
+            events.push(transfer(*device, *storage, lock(&resources.chooser).copied));
+        }
         Action::Run { device, executable, first_node } => {
             let all = executable.program().nodes();
             let event = |(range, time): (Range<usize>, _)| {

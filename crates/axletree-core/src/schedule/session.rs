@@ -3,6 +3,7 @@
 use super::instance::{Instance, Resources};
 use super::{Event, Plan, profile};
 use crate::error::{ensure, invalid};
+use crate::graph::StorageKind;
 use crate::{Dim, Element, Result, RunOptions, Tensor, Value};
 
 /// Enough for a decode step, a full batch and the odd sizes between.
@@ -46,12 +47,16 @@ pub struct Session {
     sizes: Vec<usize>,
     events: Option<Vec<Event>>,
     has_results: bool,
+    /// By storage: whether it is an input that has not been written at these sizes.
+    is_unwritten: Vec<bool>,
+    has_strict_inputs: bool,
 }
 
 impl Session {
     pub(super) fn new(plan: Plan) -> Result<Session> {
         let resources = Resources::new(&plan)?;
-        Ok(Session { instances: Vec::new(), resources, plan, sizes: Vec::new(), events: None, has_results: false })
+        let (instances, sizes, events, has_results, is_unwritten, has_strict_inputs) = Default::default();
+        Ok(Session { instances, resources, plan, sizes, events, has_results, is_unwritten, has_strict_inputs })
     }
 
     /// The placement.
@@ -62,6 +67,9 @@ impl Session {
     /// Sets the named variables, and the others to their bounds, where all of them start. Write the inputs afterwards.
     pub fn resize(&mut self, sizes: &[(Dim, usize)]) -> Result<()> {
         self.has_results = false;
+        self.is_unwritten.clear();
+        self.is_unwritten
+            .extend(self.plan.graph.storages.iter().map(|storage| matches!(storage.kind, StorageKind::Input)));
         self.plan.graph.choose_sizes(sizes, &mut self.sizes)?;
         match self.instances.iter().rposition(|instance| instance.sizes == self.sizes) {
             Some(index) => self.instances[index..].rotate_left(1),
@@ -77,14 +85,26 @@ impl Session {
     /// Sets all of an input. It keeps its values until it is written again or resized.
     pub fn write<T: Element>(&mut self, input: Value, data: &[T]) -> Result<()> {
         self.prepare()?;
-        let storage = self.plan.graph.storage(self.plan.graph.index(input)?);
-        ensure!(matches!(storage.kind, crate::graph::StorageKind::Input), "only an input can be written");
-        self.port(input)?.write(data).map_err(|error| error.context(&storage.name))
+        let index = self.plan.graph.storage_of[self.plan.graph.index(input)?];
+        let storage = &self.plan.graph.storages[index];
+        ensure!(matches!(storage.kind, StorageKind::Input), "only an input can be written");
+        self.port(input)?.write(data).map_err(|error| error.context(&storage.name))?;
+        self.is_unwritten[index] = false;
+        Ok(())
+    }
+
+    /// Sets whether it is an error to run before every input has been written since the last resize. Empty inputs need
+    /// not be. Off by default.
+    pub fn set_strict_inputs(&mut self, on: bool) {
+        self.has_strict_inputs = on;
     }
 
     /// Runs the graph and waits for it. After an error, the next run starts afresh.
     pub fn run(&mut self, options: &RunOptions) -> Result<()> {
         self.prepare()?;
+        if self.has_strict_inputs {
+            self.check_inputs()?;
+        }
         let mut actions = self.instances[self.instances.len() - 1].actions.iter();
         let started = match &mut self.events {
             None => actions.try_for_each(|action| action.start(&self.resources, options)),
@@ -120,6 +140,15 @@ impl Session {
 
     fn prepare(&mut self) -> Result<()> {
         if self.instances.is_empty() { self.resize(&[]) } else { Ok(()) }
+    }
+
+    fn check_inputs(&self) -> Result<()> {
+        let ports = &self.instances[self.instances.len() - 1].ports;
+        let is_missing = |&index: &usize| self.is_unwritten[index] && !ports[&index].layout().is_empty();
+        (0..self.is_unwritten.len()).find(is_missing).map_or(Ok(()), |index| {
+            let name = &self.plan.graph.storages[index].name;
+            Err(invalid!("the input {name} has not been written; write it after each resize"))
+        })
     }
 
     fn result(&self, output: Value) -> Result<&Tensor> {

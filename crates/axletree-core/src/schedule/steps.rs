@@ -4,8 +4,9 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use super::assign::home;
+use super::chosen;
 use crate::graph::StorageKind;
-use crate::{BufferType, Device, Graph, Layout};
+use crate::{BufferType, Device, Graph, Layout, Node, Op, Operand};
 
 /// A run that already borrows stored tensors ends before they pass this size, so that a device never has to hold
 /// much more than the matrix in use and the next.
@@ -34,6 +35,8 @@ pub(super) struct Block {
     pub(super) views: Vec<usize>,
     /// Whether the host uses it between runs.
     pub(super) kept: bool,
+    /// Whether it holds borrowed experts in the ordinary format, which reach it through pinned memory.
+    pub(super) is_staged: bool,
 }
 
 impl Block {
@@ -65,6 +68,8 @@ pub(super) struct Copy {
     pub(super) peer: Option<usize>,
     /// Whether it serves the run after next, and goes on a second stream while its device does the next.
     pub(super) overlaps: bool,
+    /// For a stack of experts: the ids that say which of them to copy, and their place.
+    pub(super) chosen_by: Option<(usize, Place)>,
 }
 
 #[derive(Debug, Default)]
@@ -85,6 +90,8 @@ struct Run {
     write_back: Option<Copy>,
     borrowed_bytes: usize,
     writes_stored: bool,
+    /// The ids by which its first node borrows experts.
+    ids: Option<(usize, Place)>,
 }
 
 struct Cutter<'a> {
@@ -116,10 +123,12 @@ pub(super) fn cut(graph: &Graph, devices: &[Device], assigned: &[usize], arenas:
     let mut runs: Vec<Run> = Vec::new();
     for (node, &device) in assigned.iter().enumerate() {
         let borrowed = cutter.borrowed_bytes(node, device);
+        // The host reads the ids between two runs.
+        let starts_run = cutter.borrows_experts(node, device);
         let fits = |run: &Run| {
             borrowed == 0 || run.borrowed_bytes == 0 || run.borrowed_bytes + borrowed <= BORROWED_BYTES_PER_RUN
         };
-        let open = runs.pop_if(|run| run.device == device && run.write_back.is_none() && fits(run));
+        let open = runs.pop_if(|run| run.device == device && run.write_back.is_none() && !starts_run && fits(run));
         let mut run = open.unwrap_or(Run { device, nodes: node..node, ..Run::default() });
         run.nodes.end += 1;
         run.borrowed_bytes += borrowed;
@@ -143,8 +152,21 @@ pub(super) fn cut(graph: &Graph, devices: &[Device], assigned: &[usize], arenas:
 
 impl Cutter<'_> {
     fn place_node(&mut self, node: usize, run: &mut Run) {
+        let borrows_experts = self.borrows_experts(node, run.device);
+        let is_staged = borrows_experts && self.can_stage(node, run.device) == Some(true);
         let (graph, node) = (self.graph, &self.graph.nodes[node]);
-        let mut places: Vec<Place> = node.inputs.iter().map(|&input| self.reach(input, run)).collect();
+        let whole = &node.inputs[usize::from(borrows_experts)..];
+        let mut places: Vec<Place> = whole.iter().map(|&input| self.reach(input, run)).collect();
+        if borrows_experts {
+            // It is no replica, since another node may choose other experts.
+            let block = self.add_block(Some(run.device), node.inputs[0], false);
+            self.cut.blocks[block].is_staged = is_staged;
+            let copy =
+                self.copy(block, Place::Stored(graph.storage_of[node.inputs[0]]), Place::Block(block), run.device);
+            run.before.push(Copy { chosen_by: Some((node.inputs[2], places[1])), ..copy });
+            run.ids = Some((node.inputs[2], places[1]));
+            places.insert(0, Place::Block(block));
+        }
         let storage = graph.storage_of[node.output];
         let output = if graph.stored_in(node.output).is_some() {
             let place = self.reach(node.output, run);
@@ -192,6 +214,27 @@ impl Cutter<'_> {
         (!can_change || writes == self.stored_writes).then_some(block)
     }
 
+    /// Whether the node picks from a stack of experts that has to be copied from the host.
+    fn borrows_experts(&self, node: usize, device: usize) -> bool {
+        let (graph, node) = (self.graph, &self.graph.nodes[node]);
+        let experts = node.inputs[0];
+        node.op == Op::MatMulId
+            && graph.stored_in(experts).is_some_and(|memory| memory.info().is_host)
+            && graph.storage(experts).root == experts
+            && !self.can_use_origin(experts, device)
+            && self.replica(experts, device).is_none()
+    }
+
+    /// Whether the device has pinned memory, and takes the node's experts in the ordinary format with no more scratch.
+    fn can_stage(&self, node: usize, device: usize) -> Option<bool> {
+        let (device, node) = (&self.devices[device], self.graph.nodes[node].unplaced(&self.graph.layouts).ok()?);
+        let mut inputs = node.inputs().to_vec();
+        inputs[0] = Operand { layout: chosen::plain(&inputs[0].layout), ..inputs[0] };
+        let plain = Node::new(*node.op(), inputs, *node.output()).ok()?;
+        let is_taken = device.supports(&plain).refusal().is_none();
+        device.pinned_buffer_type().map(|_| is_taken && device.scratch_size(&plain) <= device.scratch_size(&node))
+    }
+
     fn borrowed_bytes(&self, node: usize, device: usize) -> usize {
         let stored = self.graph.nodes[node].inputs.iter().filter(|&&value| self.graph.stored_in(value).is_some());
         let missing =
@@ -214,6 +257,7 @@ impl Cutter<'_> {
             device: destination.or(source).unwrap_or(running),
             peer: destination.and(source).filter(|_| !whole.is_weights()),
             overlaps: false,
+            chosen_by: None,
         }
     }
 
@@ -221,6 +265,8 @@ impl Cutter<'_> {
     fn is_ready_before(&self, copy: &Copy, run: &Run) -> bool {
         let storage = &self.graph.storages[self.cut.blocks[copy.block].storage];
         match storage.kind {
+            // Only ids that have served `run` are known to be there before it.
+            _ if copy.chosen_by.is_some() => copy.chosen_by == run.ids && !run.writes_stored,
             StorageKind::Input => true,
             StorageKind::Stored { .. } => {
                 self.graph.layouts[storage.root].is_weights() || !run.writes_stored && copy.peer.is_none()
@@ -256,7 +302,13 @@ impl Cutter<'_> {
             self.arenas.push(arena);
             self.arenas.len() - 1
         });
-        self.cut.blocks.push(Block { arena, storage: self.graph.storage_of[value], views: vec![value], kept });
+        self.cut.blocks.push(Block {
+            arena,
+            storage: self.graph.storage_of[value],
+            views: vec![value],
+            kept,
+            is_staged: false,
+        });
         self.cut.blocks.len() - 1
     }
 }

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use division::Division;
 
 use crate::error::{ensure, invalid};
-use crate::{BufferType, Device, DeviceInfo, Error, ErrorKind, Layout, Node, Result, Support, backend};
+use crate::{Buffer, BufferType, Device, DeviceInfo, Error, ErrorKind, Layout, Node, Result, Support, backend};
 
 const MAX_MEMBERS: usize = 16;
 /// Members' rows start at a multiple of this, so that kernels' panels and tiles stay whole.
@@ -66,6 +66,15 @@ impl Split {
     /// The memory that divides rows. It holds only [weights](Layout::weights); of a stack, each matrix is divided.
     pub fn buffer_type(&self) -> &BufferType {
         &self.device.buffer_types()[1]
+    }
+
+    /// A buffer of the main member's, as the split's own. For Axletree's own bridges, and no part of the stable
+    /// interface.
+    #[doc(hidden)]
+    pub fn adopt(&self, buffer: &Buffer) -> Result<Buffer> {
+        let main = self.team.main();
+        ensure!(main.buffer_types().contains(buffer.buffer_type()), "{buffer:?} is not {}'s", main.name());
+        self.device.buffer_type().wrap(Box::new(memory::WholeBuffer(buffer.clone())), buffer.size(), true)
     }
 
     /// The bytes that these weights take on each member, in order. The error says why they cannot be split.
