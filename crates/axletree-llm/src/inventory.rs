@@ -24,6 +24,8 @@ pub(crate) struct Item {
     pub(crate) unit: usize,
     /// If it may stay in the mapped file, the bytes from its start to that file's end.
     pub(crate) mappable_bytes: Option<u64>,
+    /// Whether the CPU takes a copy even so, to repack it.
+    pub(crate) repacks: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -66,9 +68,8 @@ impl Inventory {
         for weight in file.weights() {
             let unit = if weight.name == EMBEDDINGS && !is_tied { 0 } else { weight.stage + 1 };
             let layout = weight.layout(options.quantize)?;
-            let mappable_bytes =
-                weight.stored.mappable_bytes(layout.dtype()).filter(|_| !options.repack && layout.is_weights());
-            items.push(Item { name: weight.name.clone(), layout, unit, mappable_bytes });
+            let mappable_bytes = weight.stored.mappable_bytes(layout.dtype()).filter(|_| layout.is_weights());
+            items.push(Item { name: weight.name.clone(), layout, unit, mappable_bytes, repacks: options.repack });
         }
         // Each head's keys lie together, so that attention reads them in one stream.
         let cache_shape = [config.head_dim, context_len.next_multiple_of(KV_PADDING), config.kv_heads];
@@ -76,7 +77,7 @@ impl Inventory {
             for (name, dtype) in kv_cache_names(layer).into_iter().zip(options.cache_types) {
                 check_type("keep the cache in", dtype, &CACHE_TYPES)?;
                 let layout = Layout::new(dtype, &cache_shape).map_err(|error| error.context("the cache"))?;
-                items.push(Item { name, layout, unit: layer + 1, mappable_bytes: None });
+                items.push(Item { name, layout, unit: layer + 1, mappable_bytes: None, repacks: false });
             }
         }
         let batch_len = options.batch_len.min(context_len);

@@ -49,6 +49,7 @@ pub(crate) struct Card {
     /// Before the self-test has had its say.
     pub(crate) offered: Abilities,
     pub(crate) fuses: bool,
+    pub(crate) maps_models: bool,
 }
 
 impl Card {
@@ -72,6 +73,7 @@ impl Card {
             max_binding: whole_pages(limits.max_storage_buffer_binding_size).min(MAX_BINDING),
             offered: Abilities { subgroups, matrices },
             fuses: !settings.no_fusion,
+            maps_models: !settings.no_mapping,
             adapter,
             info,
         };

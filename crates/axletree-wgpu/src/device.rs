@@ -176,7 +176,7 @@ unsafe impl backend::Device for WgpuDevice {
         let offered = Storage::offered(&self.gpu.card.facts).iter().take(kinds).enumerate();
         let memories = offered.map(|(index, &storage)| -> Arc<dyn backend::BufferType> {
             let name = if index == 0 { self.name.clone() } else { format!("{}_{storage:?}", self.name) };
-            Arc::new(Memory { name, storage, gpu: self.gpu.clone() })
+            Arc::new(Memory::new(name, storage, self.gpu.clone()))
         });
         memories.collect()
     }

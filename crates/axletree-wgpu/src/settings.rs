@@ -12,6 +12,7 @@ pub(crate) struct Settings {
     pub(crate) no_subgroups: bool,
     pub(crate) no_matrices: bool,
     pub(crate) no_fusion: bool,
+    pub(crate) no_mapping: bool,
     /// Shows the default GPU, and only it, as this many devices.
     pub(crate) virtual_devices: Option<usize>,
     /// Changes what the driver reports, so that one device can stand in for others.
@@ -34,9 +35,10 @@ impl Settings {
                 "subgroups" => settings.no_subgroups = true,
                 "matrices" => settings.no_matrices = true,
                 "fusion" => settings.no_fusion = true,
+                "mapping" => settings.no_mapping = true,
                 _ => {
                     return Err(invalid(format!(
-                        "{DISABLE_VARIABLE} takes subgroups, matrices and fusion, not {name:?}"
+                        "{DISABLE_VARIABLE} takes subgroups, matrices, fusion and mapping, not {name:?}"
                     )));
                 }
             }

@@ -104,7 +104,8 @@ pub fn new_registry() -> Registry {
 }
 
 fn built_in(add_plugins: impl FnOnce(Registry) -> Registry) -> Registry {
-    let registry = Registry::new();
+    let registry =
+        dirs::cache_dir().map_or_else(Registry::new, |cache| Registry::new().cache_in(cache.join("axletree")));
     #[cfg(feature = "cuda")]
     let registry = cuda::Vendor::ALL.iter().copied().map(cuda::CudaBackend::new).fold(registry, Registry::with);
     // Before the plugins, so that none can take its name.

@@ -5,6 +5,8 @@ use axletree_core::{BufferType, Device, Layout, Plan, PlanOptions, Result, Split
 use crate::graph::{self, Inputs};
 use crate::inventory::{Inventory, Item};
 
+const LARGEST_PAGE: usize = 16 << 10;
+
 /// Where a tensor lives.
 #[derive(Clone, Debug)]
 pub(super) enum Home {
@@ -44,12 +46,22 @@ impl Home {
         matches!(self, Home::Whole(device) if device.name() == "CPU" && device.info().feature("tier").is_some())
     }
 
-    /// Whether the item stays in the mapped file. A buffer must have room for padding, even if that is never read.
+    /// Whether the item stays in the mapped file.
     pub(super) fn maps(&self, item: &Item) -> bool {
-        self.is_host()
-            && item
-                .mappable_bytes
-                .is_some_and(|bytes| self.memory(&item.layout).padded_size(&item.layout) as u64 <= bytes)
+        self.mapping(item).is_some()
+    }
+
+    /// The memory that the item is imported into, if it stays in the mapped file.
+    fn mapping(&self, item: &Item) -> Option<&BufferType> {
+        let bytes = item.mappable_bytes?;
+        let memory = match self {
+            Home::Whole(cpu) if self.is_host() => Some(cpu.buffer_type()).filter(|_| !item.repacks),
+            Home::Whole(gpu) => gpu.mapped_buffer_type(),
+            Home::Rows { .. } => None,
+        }?;
+        // A buffer must have room for padding, even if that is never read, and a GPU takes whole pages.
+        let size = memory.padded_size(&item.layout);
+        (size as u64 <= bytes && size + 2 * LARGEST_PAGE <= memory.info().max_size).then_some(memory)
     }
 
     /// What a tensor takes on each real device.
@@ -74,7 +86,8 @@ pub(super) struct Arrangement {
 
 impl Arrangement {
     pub(super) fn memories(&self, inventory: &Inventory) -> Vec<BufferType> {
-        self.homes.iter().zip(&inventory.items).map(|(home, item)| home.memory(&item.layout).clone()).collect()
+        let memory = |(home, item): (&Home, &Item)| home.mapping(item).unwrap_or(home.memory(&item.layout)).clone();
+        self.homes.iter().zip(&inventory.items).map(memory).collect()
     }
 
     pub(super) fn plan(&self, inventory: &Inventory) -> Result<(Plan, Inputs, Value)> {

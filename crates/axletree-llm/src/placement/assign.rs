@@ -17,28 +17,27 @@ impl Fitter<'_> {
             Some(count) if count < layers => layers + 1 - count,
             _ => 0,
         };
+        let mut end = units.len();
         if let Some(rows @ Home::Rows { members, .. }) = &self.rows {
-            let bins = members.iter().map(|member| self.bin(member, rows, None)).collect::<Result<Vec<_>>>()?;
-            let end = units.len();
+            let bins = members.iter().map(|member| self.bin(member, rows, None, end)).collect::<Result<Vec<_>>>()?;
             let holds = |start: usize| bins.chunks(1).all(|bin| fits(bin, &[start, end]));
             let start = (first..end).find(|&start| self.must_offload() || holds(start)).unwrap_or(end);
             units[start..].fill(rows.clone());
             return Ok(units);
         }
         if let (Some(main), None) = (&self.request.main, &self.request.shares)
-            && fits(&[self.bin(main, &Home::Whole(main.clone()), None)?], &[first, units.len()])
+            && fits(&[self.bin(main, &Home::Whole(main.clone()), None, end)?], &[first, end])
         {
             units[first..].fill(Home::Whole(main.clone()));
             return Ok(units);
         }
 
-        let mut end = units.len();
         for (rank, group) in self.request.groups.iter().enumerate() {
             let share = |index: usize| self.request.shares.as_ref().map(|shares| shares[index]);
             let bins = group
                 .iter()
                 .enumerate()
-                .map(|(index, device)| self.bin(device, &Home::Whole(device.clone()), share(index)));
+                .map(|(index, device)| self.bin(device, &Home::Whole(device.clone()), share(index), end));
             let bins = bins.collect::<Result<Vec<_>>>()?;
             // The user's proportions are kept even where others would fit more.
             let cuts = Cuts::new(&bins, end, self.request.shares.is_none());
@@ -95,7 +94,8 @@ impl Fitter<'_> {
     }
 
     /// What `device` takes of units whose home is `home`. Without a `share` from the user, its share is its capacity.
-    fn bin(&self, device: &Device, home: &Home, share: Option<f64>) -> Result<Bin> {
+    /// Better devices hold the units from `end` on.
+    fn bin(&self, device: &Device, home: &Home, share: Option<f64>, end: usize) -> Result<Bin> {
         let (mut unit_bytes, mut fixed_bytes) = (vec![0; self.inventory.layers() + 2], 0);
         if share == Some(0.0) {
             return Ok(Bin { unit_bytes, fixed_bytes, room: 0, share: 0.0 });
@@ -106,7 +106,24 @@ impl Fitter<'_> {
             *if pin.is_some() { &mut fixed_bytes } else { &mut unit_bytes[item.unit] } += bytes;
         }
         let capacity = self.capacities.of(device)?.unwrap_or(u64::MAX);
-        let room = capacity.saturating_sub(fixed_bytes + self.reserve(device));
+        let room = capacity.min(self.left_by_cpu(device, end)).saturating_sub(fixed_bytes + self.reserve(device));
         Ok(Bin { unit_bytes, fixed_bytes, room, share: share.unwrap_or(capacity.max(1) as f64) })
+    }
+
+    /// What an integrated GPU may take of the memory in which the CPU keeps the rest of the units before `end`.
+    fn left_by_cpu(&self, device: &Device, end: usize) -> u64 {
+        let Some(shared) = self.capacities.shared_with_cpu(device) else { return u64::MAX };
+        let (cpu, mut all, mut resident) = (&self.request.cpu, 0, 0);
+        let on_cpu = Home::Whole(cpu.clone());
+        for (item, pin) in self.inventory.items.iter().zip(&self.pins) {
+            if pin.as_ref().map_or(item.unit < end, |pin| pin.involves(cpu) || pin.involves(device)) {
+                let bytes = cpu.buffer_type().allocated_size(&item.layout) as u64;
+                all += bytes;
+                resident += if on_cpu.maps(item) { 0 } else { bytes };
+            }
+        }
+        // Moving a layer to the CPU frees only what the system can page out there.
+        let left = shared.saturating_sub(self.reserve(cpu));
+        if all + self.reserve(device) <= left { left } else { left.saturating_sub(resident) }
     }
 }

@@ -84,6 +84,7 @@ impl<'a> Fitter<'a> {
                 used.layers =
                     (0..self.inventory.layers()).filter(|layer| units[layer + 1].involves(&used.device)).collect();
             }
+            self.capacities.count_shared_once(&mut uses);
             let overfull: Vec<_> = uses.iter().filter(|used| self.is_overfull(used)).collect();
             let Some(first) = overfull.first() else {
                 return self.finish(arrangement, uses, &units, plan.fallbacks());

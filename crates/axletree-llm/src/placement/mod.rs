@@ -10,6 +10,7 @@ mod balance;
 mod capacity;
 mod fit;
 mod request;
+mod trials;
 mod usage;
 
 use std::ops::Range;

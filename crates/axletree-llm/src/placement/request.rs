@@ -27,8 +27,7 @@ pub(super) struct MissingGpu {
 impl Request {
     /// Leaves out the `failed` devices.
     pub(super) fn new(registry: &Registry, options: &ModelOptions, failed: &[(Device, Error)]) -> Result<Request> {
-        let cpu = (registry.device("CPU"))
-            .or_else(|error| registry.devices_of_kind(DeviceKind::Cpu).into_iter().next().ok_or(error))?;
+        let cpu = cpu(registry)?;
         let mut candidates = candidates(registry, options)?;
         candidates.retain(|device| failed.iter().all(|(broken, _)| broken != device));
         let overrides = options.overrides.iter().map(|(pattern, device)| {
@@ -53,6 +52,17 @@ impl Request {
         };
         Ok(Request { cpu, groups, main: Some(main), shares, overrides, missing_gpu: None })
     }
+}
+
+pub(super) fn cpu(registry: &Registry) -> Result<Device> {
+    registry.device("CPU").or_else(|error| registry.devices_of_kind(DeviceKind::Cpu).into_iter().next().ok_or(error))
+}
+
+pub(super) fn asks_for_gpu(options: &ModelOptions) -> bool {
+    options.gpu_layers.is_some_and(|layers| layers > 0)
+        || !options.tensor_split.is_empty()
+        || options.main_gpu > 0
+        || options.split_mode == SplitMode::Row
 }
 
 pub(super) fn names(devices: &[Device]) -> String {
@@ -99,17 +109,15 @@ fn by_rank(mut devices: Vec<Device>, main: &Device) -> Vec<Vec<Device>> {
 }
 
 fn missing_gpu(registry: &Registry, options: &ModelOptions, failed: &[(Device, Error)]) -> Option<MissingGpu> {
-    let was_asked_for = options.gpu_layers.is_some_and(|layers| layers > 0)
-        || !options.tensor_split.is_empty()
-        || options.main_gpu > 0
-        || options.split_mode == SplitMode::Row;
+    let was_asked_for = asks_for_gpu(options);
     if !options.devices.is_empty() {
         let notice = "a GPU was asked for, but the only device named is the CPU".to_owned();
         return was_asked_for.then_some(MissingGpu { was_asked_for, notice });
     }
-    let mut reasons: Vec<_> = registry.skipped().iter().map(|skip| format!("{}: {}", skip.name, skip.reason)).collect();
-    reasons.extend(failed.iter().map(|(_, error)| error.to_string()));
+    let mut reasons: Vec<_> = failed.iter().map(|(_, error)| error.to_string()).collect();
+    reasons.extend(registry.skipped().iter().map(|skip| format!("{}: {}", skip.name, skip.reason)));
     let reasons = if reasons.is_empty() { "no backend found one".to_owned() } else { reasons.join("; ") };
-    let notice = format!("no GPU can be used, so the CPU runs the model ({reasons})");
+    let verb = if failed.is_empty() { "can be" } else { "is" };
+    let notice = format!("no GPU {verb} used, so the CPU runs the model ({reasons})");
     (options.gpu_layers != Some(0)).then_some(MissingGpu { was_asked_for, notice })
 }

@@ -23,7 +23,7 @@ pub struct DeviceUse {
     pub scratch: u64,
     /// The most that it may be given, if that is known.
     pub capacity: Option<u64>,
-    /// The part of its weights that stays in the mapped file.
+    /// The part of its weights that stays in the mapped file, and that the system may page out.
     pub(super) mapped: u64,
 }
 
@@ -70,7 +70,7 @@ pub(super) fn count(
         let is_weight = index < inventory.weight_count();
         for (device, bytes) in home.bytes(&item.layout)? {
             add(&device, bytes, if is_weight { |used| &mut used.weights } else { |used| &mut used.cache });
-            if home.maps(item) {
+            if home.is_host() && home.maps(item) {
                 add(&device, bytes, |used| &mut used.mapped);
             }
         }

@@ -4,10 +4,12 @@ mod private;
 mod wrapped;
 
 use std::ops::Range;
-use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::sync::{Arc, OnceLock};
 
-use axletree_core::{Buffer, BufferType, BufferTypeInfo, Device, Error, ErrorKind, HostMemory, Layout, Result};
+use axletree_core::{
+    Buffer, BufferType, BufferTypeInfo, DType, Device, DeviceKind, Error, ErrorKind, HostMemory, Layout, Result,
+};
 use axletree_core::{Tensor, backend};
 
 pub(crate) use private::PrivateBuffer;
@@ -49,7 +51,21 @@ impl Storage {
 pub(crate) struct Memory {
     pub(crate) name: String,
     pub(crate) storage: Storage,
-    pub(crate) gpu: Arc<Gpu>,
+    gpu: Arc<Gpu>,
+    maps_files: OnceLock<bool>,
+}
+
+impl Memory {
+    pub(crate) fn new(name: String, storage: Storage, gpu: Arc<Gpu>) -> Memory {
+        Memory { name, storage, gpu, maps_files: OnceLock::new() }
+    }
+
+    /// Some Vulkan drivers take only anonymous or writable pages. A constant lies in a read-only page of our own file.
+    fn wraps_read_only_files(&self) -> Result<()> {
+        static CONSTANT: [u64; 1] = [1];
+        let file = WrappedBuffer::new(self.gpu.context()?, HostMemory::read_only(bytemuck::bytes_of(&CONSTANT)))?;
+        file.place(&Layout::new(DType::I32, &[1])?).map(drop)
+    }
 }
 
 // SAFETY: buffers are at least as large as asked, and nothing is repacked.
@@ -71,6 +87,19 @@ unsafe impl backend::BufferType for Memory {
             return Err(Error::new(ErrorKind::Unsupported, "only mapped storage wraps host memory"));
         }
         Ok(Box::new(WrappedBuffer::new(self.gpu.context()?, memory)?))
+    }
+
+    fn suits_mapped_files(&self) -> bool {
+        let card = &self.gpu.card;
+        let ask_driver = || {
+            let refusal = self.wraps_read_only_files().err();
+            refusal.inspect(|error| tracing::info!("models are copied to {}: {error}", card.info.name)).is_none()
+        };
+        // A discrete GPU would fetch every weight over its bus for each token.
+        self.storage == Storage::Mapped
+            && card.maps_models
+            && (card.facts.unified
+                || !native::IS_METAL && card.kind() != DeviceKind::Gpu && *self.maps_files.get_or_init(ask_driver))
     }
 }
 

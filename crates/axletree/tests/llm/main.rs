@@ -8,6 +8,7 @@ mod files;
 mod generation;
 mod grammars;
 mod hub;
+mod integrated;
 mod oracle;
 mod placement;
 mod special_tokens;

@@ -14,11 +14,11 @@ const MIB: u64 = 1 << 20;
 const TOLERANCE: f32 = 3e-3;
 
 /// Four layers of 2.4 MiB each, and 0.5 MiB of tied embeddings.
-fn file() -> ModelFile {
+pub fn file() -> ModelFile {
     ModelFile::random("tiny", DType::F32).unwrap()
 }
 
-fn options() -> ModelOptions {
+pub fn options() -> ModelOptions {
     crate::support::options().context_len(256).batch_len(32)
 }
 
@@ -27,13 +27,13 @@ fn place(gpus: &[Simulator], options: ModelOptions) -> Result<Placement> {
 }
 
 /// Such as `Sim0:2 CPU:2`: each device that has layers, and how many.
-fn layers(placement: Result<Placement>) -> String {
+pub fn layers(placement: Result<Placement>) -> String {
     let placement = placement.unwrap();
     let holders = placement.devices().iter().filter(|used| !used.layers.is_empty());
     holders.map(|used| format!("{}:{}", used.device.name(), used.layers.len())).collect::<Vec<_>>().join(" ")
 }
 
-fn on<'a>(placement: &'a Placement, name: &str) -> &'a DeviceUse {
+pub fn on<'a>(placement: &'a Placement, name: &str) -> &'a DeviceUse {
     placement.devices().iter().find(|used| used.device.name() == name).unwrap()
 }
 
@@ -45,10 +45,9 @@ fn assert_runs_correctly(placement: Placement) {
 fn the_best_device_is_used_alone_then_its_rank_then_the_next() {
     let with = |each: u64| {
         let integrated = gpu().kind(DeviceKind::IntegratedGpu).capacity(4 * MIB);
-        place(
-            &gpus([integrated, gpu().capacity(each), gpu().capacity(each), gpu().kind(DeviceKind::Software)]),
-            options(),
-        )
+        let gpus = gpus([integrated, gpu().capacity(each), gpu().capacity(each), gpu().kind(DeviceKind::Software)]);
+        let (registry, _cache) = crate::integrated::after_trial(registry(&gpus), 2.0, 2.0);
+        Placement::new(&registry, &file(), &options())
     };
     assert_eq!(layers(with(12 * MIB)), "Sim1:4");
     assert_eq!(layers(with(10 * MIB)), "Sim1:2 Sim2:2");
