@@ -1,7 +1,5 @@
 // Attention with a running softmax. A group takes four queries that share a cache, and `p.span` of its cells, a key for
 // each worker at a time. Masked cells are never read.
-//
-// With `records`, the cache is split among groups. Each leaves its sums, top and total there, for merge.wgsl.
 
 // Run by run, each of the four. In the end it holds each worker's sums instead.
 var<workgroup> queries: array<mat4x4f, {{ head // 4 }}>;
@@ -13,11 +11,7 @@ fn scores_of(key: u32) -> vec4f {
         let run = k_run(key, i);
         scores += vec4f({% for query in range(4) %}inner(run, queries[4 * i + {{ query }}]), {% endfor %});
     }
-    if p.softcap != 0 {
-        scores /= p.softcap;
-        scores = p.softcap * vec4f({% for query in "xyzw" %}hyperbolic_tangent(scores.{{ query }}), {% endfor %});
-    }
-    return scores;
+    return vec4f({% for query in "xyzw" %}capped(scores.{{ query }}), {% endfor %});
 }
 
 fn work(group: u32) {
@@ -85,23 +79,14 @@ fn work(group: u32) {
         sums_y = sums_z;
         sums_z = sums_w;
         workgroupBarrier();
-{% if slot.records %}
-        let record = vec3u(at.x, (at.w * p.q.shape.y + tokens[query]) * p.q.shape.z + heads[query], 0);
-        if worker < 2 {
-            records_put(records_at(vec4u(p.v.shape.x + worker, record)), select(top, total, worker == 1)[query]);
-        }
-{% endif %}
+        let own = vec3u(tokens[query], heads[query], at.w);
+        let share = finish_query(own, at.x, top[query], total[query], worker == 0);
         for (var column = worker; column < p.v.shape.x; column += WORKERS) {
             var sum = 0.0;
             for (var team = 0u; team < teams; team++) {
                 sum += queries[team * runs + column / 16][column / 4 % 4][column % 4];
             }
-{% if slot.records %}
-            records_put(records_at(vec4u(column, record)), sum);
-{% else %}
-            let share = normalizer(top[query], total[query], heads[query]);
-            out_put(out_at(vec4u(column, heads[query], tokens[query], at.w)), sum * share);
-{% endif %}
+            put_sum(column, own, at.x, sum * share);
         }
     }
 }

@@ -8,6 +8,15 @@ fn inner(a: mat4x4f, b: mat4x4f) -> f32 {
     return dot(a[0] * b[0] + a[1] * b[1] + a[2] * b[2] + a[3] * b[3], vec4f(1));
 }
 
+// The largest magnitude, or a NaN if there is one.
+fn peak_of(run: mat4x4f) -> f32 {
+{% for i in range(4) %}
+    let size{{ i }} = bitcast<vec4u>(run[{{ i }}]) & vec4u(0x7fffffff);
+{% endfor %}
+    let sizes = max(max(size0, size1), max(size2, size3));
+    return bitcast<f32>(max(max(sizes.x, sizes.y), max(sizes.z, sizes.w)));
+}
+
 {% for s in slots if s.runs %}
 {% set n = s.name %}
 {% if s.alignment == 16 %}

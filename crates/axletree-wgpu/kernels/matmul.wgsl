@@ -1,30 +1,29 @@
 // What the matmul kernels share.
 
+// The expert that the group multiplies by, if the matrices are experts.
+var<private> expert: u32;
+
 // The index of the matrix, in a stack of this shape, that a batch of `x` uses.
 fn matrix_for(batch: vec2u, stack: vec4u) -> vec2u {
-    return batch / (p.x.shape.zw / stack.zw);
-}
-
-fn finish(index: vec4u, value: f32) {
-    if all(index.xy < p.out.shape.xy) {
-{% if slot.addend %}
-        out_put(out_at(index), value + addend_value(addend_at(index % p.addend.shape)));
+{% if slot.ids or slot.lists %}
+    return vec2u(expert, 0);
 {% else %}
-        out_put(out_at(index), value);
+    return batch / (p.x.shape.zw / stack.zw);
 {% endif %}
+}
+
+// Each product may have an `addend` that broadcasts, or a `bias` with a row for each expert.
+{% for i in ["", "1", "2", "3", "_gate"] if slot["w" ~ i] %}
+fn with_addend{{ i }}(index: vec4u, value: f32) -> f32 {
+{% if slot["addend" ~ i] %}
+    return value + addend{{ i }}_value(addend{{ i }}_at(repeated(index, p.addend{{ i }}.shape)));
+{% else %}
+{% if slot["bias" ~ i] %}
+    if expert != NO_EXPERT {
+        return value + bias{{ i }}_value(bias{{ i }}_at(vec4u(index.x, expert, 0, 0)));
     }
-}
-
-{% if not columns %}
-// A tile is 64 rows by 64 tokens. Groups that run together share its weights.
-fn tile_corner(group: u32) -> vec4u {
-    let tiles = vec4u(div_ceil(p.out.shape.y, 64), div_ceil(p.out.shape.x, 64), p.out.shape.zw);
-    return unflatten(group, tiles).yxzw * vec4u(64, 64, 1, 1);
-}
-
-// The addresses of a tile's row of weights and its token, each the last one if it lies past the edge.
-fn tile_rows(corner: vec4u, row: u32) -> vec2u {
-    let rows = min(corner.xy + row, p.out.shape.xy - 1);
-    return vec2u(w_at(vec4u(0, rows.x, matrix_for(corner.zw, p.w.shape))), x_at(vec4u(0, rows.y, corner.zw)));
-}
 {% endif %}
+    return value;
+{% endif %}
+}
+{% endfor %}

@@ -1,95 +1,128 @@
-// Products for many tokens, on cooperative (simdgroup) matrices of `side` F16 values a side with F32 sums. Each of four
-// subgroups takes a quarter of a tile.
+// Tiles on cooperative (simdgroup) matrices of F16 values with F32 sums. Each of four subgroups takes a quarter of a
+// tile. If the driver chose narrow subgroups, the spare ones only help to stage.
 
-{% set parts = range(32 // side) %}
-{% set matrix = "coop_mat" ~ side ~ "x" ~ side %}
-const SIDE = {{ side }}u;
+{% set down, across = tokens // 2 // M, 32 // N %}
+{% set at_once = 256 // (M * N) %}
 const PITCH = 40u;
-const LARGEST_HALF = 65504.0;
 
 var<workgroup> w_staged: array<f16, 64 * PITCH>;
-var<workgroup> x_staged: array<f16, 64 * PITCH>;
-var<workgroup> results: array<f32, 64 * 64>;
-// The largest magnitude in each token's even runs and in its odd ones.
-var<workgroup> peaks: array<f32, 128>;
-var<workgroup> gains: array<f32, 64>;
+var<workgroup> x_staged: array<f16, TOKENS * PITCH>;
+// Each subgroup hands over 256 of its sums at a time.
+var<workgroup> results: array<f32, 4 * 256>;
+// The bits of each token's largest magnitude, if that is beyond F16, and last the largest of them.
+var<workgroup> peaks: array<atomic<u32>, TOKENS + 1>;
 
-fn stage(corner: vec4u, first: u32, job: u32) {
-    let rows = tile_rows(corner, job / 2);
-    let index = first + job % 2;
-    var w = mat4x4f();
-    var x = mat4x4f();
-    if 16 * index < p.x.shape.x {
-        w = w_run(rows.x, index);
-        x = x_run(rows.y, index);
-    }
-    let peak = max(max(abs(x[0]), abs(x[1])), max(abs(x[2]), abs(x[3])));
-    peaks[job] = max(peaks[job], max(max(peak.x, peak.y), max(peak.z, peak.w)));
-    x *= gains[job / 2];
-    let at = job / 2 * PITCH + job % 2 * 16;
-{% for i in range(16) %}
-    w_staged[at + {{ i }}] = f16(w[{{ i // 4 }}][{{ i % 4 }}]);
-    x_staged[at + {{ i }}] = f16(x[{{ i // 4 }}][{{ i % 4 }}]);
-{% endfor %}
+// What scales a token into F16's range.
+fn gain_of(token: u32) -> f32 {
+    let peak = bitcast<f32>(atomicLoad(&peaks[token]));
+    return select(1, LARGEST_HALF / 2 / peak, peak > LARGEST_HALF);
 }
 
-fn multiply(corner: vec4u) {
-    // The sums start from zeros in memory, as Metal does not say what an empty matrix holds.
-    for (var i = worker; i < SIDE * SIDE; i += WORKERS) {
-        results[i] = 0;
-    }
-    workgroupBarrier();
-    let zeros = coopLoadT<{{ matrix }}<f32, C>>(&results[0], SIDE);
-{% for t in parts %}{% for r in parts %}
-    var sum{{ t }}{{ r }} = zeros;
-{% endfor %}{% endfor %}
-    // If the driver chose narrow subgroups, the spare ones repeat the work: matrices allow no branch on the subgroup.
-    let own = 32 * vec2u(subgroup % 2, subgroup / 2 % 2);
-    for (var first = 0u; 16 * first < p.x.shape.x; first += 2) {
-        workgroupBarrier();
-        for (var job = worker; job < 128; job += WORKERS) {
-            stage(corner, first, job);
+// In a group of 256, half stage the weights and half the tokens.
+fn token_job() -> u32 {
+    return WORKERS - 1 - worker;
+}
+
+fn stage(sources: vec2u, gain: f32, first: u32) {
+    if worker < 128 {
+        var w = mat4x4f();
+        if first + worker % 2 < depth {
+            w = w_run(sources.x, first + worker % 2);
         }
-        workgroupBarrier();
-        for (var k = 0u; k < min(32, p.x.shape.x - 16 * first); k += SIDE) {
-{% for i in parts %}
-            let w{{ i }} = coopLoad<{{ matrix }}<f16, B>>(&w_staged[(own.x + {{ i }} * SIDE) * PITCH + k], PITCH);
-            let x{{ i }} = coopLoadT<{{ matrix }}<f16, A>>(&x_staged[(own.y + {{ i }} * SIDE) * PITCH + k], PITCH);
+{% for i in range(16) %}
+        w_staged[worker / 2 * PITCH + worker % 2 * 16 + {{ i }}] = f16(w[{{ i // 4 }}][{{ i % 4 }}]);
 {% endfor %}
-{% for t in parts %}{% for r in parts %}
-            sum{{ t }}{{ r }} = coopMultiplyAdd(x{{ t }}, w{{ r }}, sum{{ t }}{{ r }});
-{% endfor %}{% endfor %}
-        }
     }
-    workgroupBarrier();
-{% for t in parts %}{% for r in parts %}
-    coopStoreT(sum{{ t }}{{ r }}, &results[(own.y + {{ t }} * SIDE) * 64 + own.x + {{ r }} * SIDE], 64u);
-{% endfor %}{% endfor %}
-    workgroupBarrier();
+    let job = token_job();
+    if job < 2 * TOKENS {
+        var x = mat4x4f();
+        if first + job % 2 < depth && job / 2 < token_count {
+            x = x_run(sources.y, first + job % 2);
+        }
+        let peak = peak_of(x);
+        if peak > LARGEST_HALF {
+            atomicMax(&peaks[job / 2], bitcast<u32>(peak));
+            atomicMax(&peaks[TOKENS], bitcast<u32>(peak));
+        }
+{% for i in range(16) %}
+        x_staged[job / 2 * PITCH + job % 2 * 16 + {{ i }}] = f16(gain * x[{{ i // 4 }}][{{ i % 4 }}]);
+{% endfor %}
+    }
+}
+
+// The first row and token of a subgroup's quarter.
+fn quarter(index: u32) -> vec2u {
+    return vec2u(index % 2 * 32, index / 2 % 2 * (TOKENS / 2));
+}
+
+// Stores the matrices that the subgroups have handed over, from their number `first`.
+fn collect(first: u32) {
+    for (var i = worker; i < 4 * 256; i += WORKERS) {
+        let matrix = first + i % 256 / {{ M * N }};
+        let within = vec2u(matrix % {{ across }} * {{ N }} + i % {{ N }}, matrix / {{ across }} * {{ M }} + i / {{ N }} % {{ M }});
+        let at = quarter(i / 256) + within;
+        finish(at.x, at.y, results[i] / gain_of(at.y));
+    }
 }
 
 fn work(group: u32) {
-    let corner = tile_corner(group);
-    for (var token = worker; token < 64; token += WORKERS) {
-        gains[token] = 1;
-        peaks[2 * token] = 0;
-        peaks[2 * token + 1] = 0;
+    if find_tile(group) {
+        multiply();
     }
-    // The rare tile with a token beyond F16's range is done again, with that token scaled down.
-    for (var attempt = 0u; attempt < 2; attempt++) {
-        multiply(corner);
-        var loudest = 0.0;
-        for (var token = worker; token < 64; token += WORKERS) {
-            let peak = max(peaks[2 * token], peaks[2 * token + 1]);
-            gains[token] = select(1, LARGEST_HALF / 2 / peak, peak > LARGEST_HALF);
-            loudest = max(loudest, peak);
+}
+
+fn multiply() {
+    // The sums start from zeros in memory, as Metal does not say what an empty matrix holds.
+    for (var i = worker; i < 256; i += WORKERS) {
+        results[i] = 0;
+        if i <= TOKENS {
+            atomicStore(&peaks[i], 0u);
         }
-        if group_max(vec4f(loudest)).x <= LARGEST_HALF {
+    }
+    let sources = vec2u(weights_at(worker / 2), token_at(token_job() / 2));
+    let own = quarter(subgroup);
+    let has_work = subgroup < 4 && own.y < token_count;
+    workgroupBarrier();
+    let zeros = coopLoadT<Sums>(&results[0], {{ N }}u);
+{% for i in range(down * across) %}
+    var sum{{ i }} = zeros;
+{% endfor %}
+    // The rare tile with a token beyond F16's range is done again, with that token scaled down.
+    for (var attempts = 1u; ; attempts++) {
+        let gain = gain_of(min(token_job() / 2, TOKENS - 1));
+        for (var first = 0u; first < depth; first += 2) {
+            workgroupBarrier();
+            stage(sources, gain, first);
+            workgroupBarrier();
+            for (var k = 0u; k < select(0u, 32, has_work); k += {{ K }}) {
+{% for r in range(across) %}
+                let w{{ r }} = coopLoad<Right>(&w_staged[(own.x + {{ r * N }}) * PITCH + k], PITCH);
+{% endfor %}
+{% for t in range(down) %}
+                let x{{ t }} = coopLoadT<Left>(&x_staged[(own.y + {{ t * M }}) * PITCH + k], PITCH);
+{% for r in range(across) %}
+                sum{{ t * across + r }} = coopMultiplyAdd(x{{ t }}, w{{ r }}, sum{{ t * across + r }});
+{% endfor %}
+{% endfor %}
+            }
+        }
+        if attempts == 2 || atomicLoad(&peaks[TOKENS]) == 0 {
             break;
         }
+{% for i in range(down * across) %}
+        sum{{ i }} = zeros;
+{% endfor %}
     }
-    workgroupBarrier();
-    for (var i = worker; i < 64 * 64; i += WORKERS) {
-        finish(corner + vec4u(i % 64, i / 64, 0, 0), results[i] / gains[i / 64]);
+    for (var first = 0u; first < {{ down * across }}; first += {{ at_once }}) {
+        workgroupBarrier();
+{% for first in range(0, down * across, at_once) %}
+        if has_work && first == {{ first }} {
+{% for i in range(at_once) %}
+            coopStoreT(sum{{ first + i }}, &results[256 * subgroup + {{ i * M * N }}], {{ N }}u);
+{% endfor %}
+        }
+{% endfor %}
+        workgroupBarrier();
+        collect(first);
     }
 }

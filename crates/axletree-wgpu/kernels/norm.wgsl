@@ -1,4 +1,4 @@
-// A group normalizes one row, about its mean if `centred`, and multiplies it by `gain` if there is one.
+// A group normalizes one row, about its mean if `centred`, and applies `gain` and `addend` if it has them.
 
 fn work(group: u32) {
     let row = row_index(group, p.x.shape);
@@ -22,6 +22,9 @@ fn work(group: u32) {
         var value = (x_value(start + i * p.x.strides.x) - centre) * scale;
 {% if slot.gain %}
         value *= gain_value(gain_at(repeated(vec4u(i, row.yzw), p.gain.shape)));
+{% endif %}
+{% if slot.addend %}
+        value += addend_value(addend_at(repeated(vec4u(i, row.yzw), p.addend.shape)));
 {% endif %}
         out_put(out_at(vec4u(i, row.yzw)), value);
     }

@@ -1,8 +1,16 @@
 // What every kernel starts with. A kernel defines `work(group)`, which each worker of each group runs.
 
-{% if side %}
+{% if matrices %}
 enable f16;
 enable wgpu_cooperative_matrix;
+
+// A product of matrices is `M` by `K` times `K` by `N`, whatever size their types are spelled with.
+{% set M, N, K = matrices.shape %}
+{% set square = "coop_mat" ~ matrices.side ~ "x" ~ matrices.side %}
+alias Left = {{ square }}<f16, A>;
+alias Right = {{ square }}<f16, B>;
+alias Sums = {{ square }}<f32, C>;
+const LARGEST_HALF = 65504.0;
 {% endif %}
 
 const WORKERS = {{ workers }}u;
@@ -18,6 +26,8 @@ struct Parameters {
 {% for number in numbers %}
     {{ number.name }}: {{ number.type }},
 {% endfor %}
+    // A long launch is dispatched in parts.
+    first_group: u32,
     groups: u32,
 }
 
@@ -49,7 +59,7 @@ fn main(
 {% endif %}
     let group = id.y * grid.x + id.x;
     if group < p.groups {
-        work(group);
+        work(p.first_group + group);
     }
 }
 

@@ -51,6 +51,9 @@ pub(crate) struct Context {
     /// Makes the next command buffer vanish, as one does when a driver gives up on it.
     #[cfg(test)]
     pub(crate) abandons_next: std::sync::atomic::AtomicBool,
+    /// The dispatches in each command buffer so far.
+    #[cfg(test)]
+    pub(crate) batch_lens: Mutex<Vec<usize>>,
 }
 
 /// The sole right to submit, with the buffer that reads pass through.
@@ -89,6 +92,8 @@ impl Context {
             device,
             #[cfg(test)]
             abandons_next: false.into(),
+            #[cfg(test)]
+            batch_lens: Mutex::default(),
         })
     }
 
@@ -129,7 +134,22 @@ impl Context {
 
     /// A buffer that reads as zeros. Its size is rounded up to the kernels' widest load.
     pub(crate) fn buffer(&self, size: usize, usage: BufferUsages) -> Result<wgpu::Buffer> {
-        self.checked(|| self.device.create_buffer(&describe_buffer(size.max(1).next_multiple_of(16), usage)))
+        let descriptor = describe_buffer(size.max(1).next_multiple_of(16), usage);
+        match self.checked(|| self.device.create_buffer(&descriptor)) {
+            Err(error) if error.kind() == ErrorKind::OutOfMemory && usage == TENSORS => {
+                self.spilled(&descriptor)?.ok_or(error)
+            }
+            outcome => outcome,
+        }
+    }
+
+    /// A buffer of zeros for tensors, from a heap that wgpu leaves unused.
+    pub(crate) fn spilled(&self, descriptor: &wgpu::BufferDescriptor) -> Result<Option<wgpu::Buffer>> {
+        let buffer = self.checked(|| native::spill(&self.card.adapter, &self.device, descriptor))?;
+        if let Some(buffer) = &buffer {
+            self.wait(&self.submit(|encoder| encoder.clear_buffer(buffer, 0, None))?)?;
+        }
+        Ok(buffer)
     }
 
     pub(crate) fn encoder(&self) -> wgpu::CommandEncoder {

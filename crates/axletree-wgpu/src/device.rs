@@ -7,7 +7,7 @@ use std::time::Instant;
 use axletree_conformance::self_test_cases;
 use axletree_core::{Device, DeviceInfo, Error, ErrorKind, Node, Op, Result, Support, backend};
 
-use crate::card::Abilities;
+use crate::card::{Abilities, Matrices};
 use crate::context::Gpu;
 use crate::memory::{Allocation, Memory};
 use crate::settings::DISABLE_VARIABLE;
@@ -21,8 +21,8 @@ const OFFLOAD_EXPERT_TOKENS: usize = 32;
 const OFFLOAD_EXPERT_ROWS: usize = 8;
 
 // Conformance cases, beyond the common self-test, that reach the fused, split and cooperative kernels.
-const FUSED_CASES: [&str; 2] = ["chain/feed_forward/Q8_0/Temporary/1", "attention/F16/head_64/5_tokens/1100_cells"];
-const MATRIX_CASES: [&str; 1] = ["matmul/Q4_K/Weights/512x37x70"];
+const FUSED_CASES: [&str; 2] = ["chain/layer/Q4_K/Reused/1", "attention/F16/head_64/1_tokens/2051_cells"];
+const MATRIX_CASES: [&str; 2] = ["matmul/Q4_K/Weights/512x37x70", "attention/F16/head_64/17_tokens"];
 
 /// One Metal or Vulkan device. Reach it through [`Device::downcast`].
 pub struct WgpuDevice {
@@ -101,31 +101,36 @@ impl WgpuDevice {
         // A failure to open has a remedy of its own, which a failed case would hide.
         self.gpu.context()?;
         let offered = self.gpu.card.offered;
-        let basics = |subgroups| {
-            let device = self.trying(Abilities { subgroups, matrices: None })?;
-            axletree_conformance::self_test(&device).and_then(|()| self_test_cases(&device, &FUSED_CASES))
+        let basics = |subgroups, integer_dots| {
+            let abilities = Abilities { subgroups, integer_dots, matrices: None };
+            let device = self.trying(abilities)?;
+            axletree_conformance::self_test(&device)?;
+            self_test_cases(&device, &FUSED_CASES).map(|()| abilities)
         };
-        let do_without = |part: &str, error: Error| {
+        let do_without = |part: &str, error: &Error| {
             let name = &self.name;
             tracing::warn!(
                 "{name} does without {part}, so it is slower: {error}; {DISABLE_VARIABLE}={part} skips this test"
             );
         };
-        if let Err(error) = basics(offered.subgroups) {
-            if !offered.subgroups {
-                return Err(error);
-            }
-            basics(false)?;
-            do_without("subgroups", error);
-            return Ok(Abilities::default());
+        let mut outcome = basics(offered.subgroups, offered.integer_dots);
+        let lesser = [
+            (offered.integer_dots, "integer_dots", offered.subgroups, false),
+            (offered.subgroups, "subgroups", false, offered.integer_dots),
+            (offered.subgroups && offered.integer_dots, "subgroups,integer_dots", false, false),
+        ];
+        for (_, part, subgroups, integer_dots) in lesser.into_iter().filter(|attempt| attempt.0) {
+            outcome = outcome.or_else(|error| basics(subgroups, integer_dots).inspect(|_| do_without(part, &error)));
         }
-        if offered.matrices.is_some()
-            && let Err(error) = self_test_cases(&self.trying(offered)?, &MATRIX_CASES)
+        let plain = outcome?;
+        let full = Abilities { matrices: offered.matrices.filter(|_| plain.subgroups), ..plain };
+        if full.matrices.is_some()
+            && let Err(error) = self_test_cases(&self.trying(full)?, &MATRIX_CASES)
         {
-            do_without("matrices", error);
-            return Ok(Abilities { matrices: None, ..offered });
+            do_without("matrices", &error);
+            return Ok(plain);
         }
-        Ok(offered)
+        Ok(full)
     }
 
     pub(crate) fn trying(&self, abilities: Abilities) -> Result<Device> {
@@ -162,7 +167,14 @@ unsafe impl backend::Device for WgpuDevice {
             ("driver", Some(format!("{} {}", card.info.driver, card.info.driver_info).trim().to_owned())),
             ("family", (1..=32).rfind(|&n| self.supports_family(n)).map(|n| format!("Apple{n}"))),
             ("subgroup_size", card.offered.subgroups.then_some(width)),
-            ("matrices", card.offered.matrices.map(|matrices| format!("{0}x{0}", matrices.side))),
+            ("integer_dots", card.offered.integer_dots.then(|| "yes".into())),
+            (
+                "matrices",
+                card.offered.matrices.map(|Matrices { shape: [m, n, k], .. }| match [m, n] == [k; 2] {
+                    true => format!("{m}x{n}"),
+                    false => format!("{m}x{n}x{k}"),
+                }),
+            ),
             ("storage", Storage::offered(&card.facts).first().map(|storage| format!("{storage:?}").to_lowercase())),
         ];
         let known = features.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value?)));

@@ -15,10 +15,6 @@ use crate::kernel::{Role, Slot};
 use crate::lower::{Argument, Launch, Source};
 use crate::memory::{self, Allocation, Place};
 
-/// The GPU starts on one command buffer while the next is recorded, and a run can be cancelled between them.
-const BATCH_LAUNCHES: usize = 64;
-/// Also keeps a command buffer well within the time that drivers allow, even on a small GPU.
-const BATCH_OPERATIONS: u64 = 1 << 35;
 const MAX_GROUPS_ACROSS: u32 = 65535;
 
 struct Step {
@@ -54,7 +50,7 @@ struct Constants {
 
 impl Constants {
     /// The codebooks come first, if any launch needs them.
-    fn new(context: &Context, launches: &[Launch]) -> Result<Constants> {
+    fn new(context: &Context, launches: &[&Launch]) -> Result<Constants> {
         let sources = || launches.iter().flat_map(|launch| &launch.arguments).map(|argument| &argument.source);
         let tables = sources().filter_map(|source| match source {
             Source::Table(values) => Some(size_of_val(&**values)),
@@ -62,7 +58,7 @@ impl Constants {
         });
         let first: &[u8] =
             if sources().any(|source| matches!(source, Source::Codebooks)) { &codebooks::TABLE } else { &[] };
-        let parts = launches.iter().map(parameter_bytes).chain(tables).chain([first.len()]);
+        let parts = launches.iter().copied().map(parameter_bytes).chain(tables).chain([first.len()]);
         let size = parts.map(|len| len.next_multiple_of(ALIGNMENT)).sum();
         let buffer = context.buffer(size, BufferUsages::UNIFORM | BufferUsages::STORAGE | BufferUsages::COPY_DST)?;
         let mut constants = Constants { buffer, bytes: Vec::with_capacity(size) };
@@ -80,7 +76,7 @@ impl Constants {
 
 /// The size of `Parameters` in prelude.wgsl.
 fn parameter_bytes(launch: &Launch) -> usize {
-    (48 * launch.arguments.len() + 4 * (launch.numbers.len() + 1)).next_multiple_of(16)
+    (48 * launch.arguments.len() + 4 * (launch.numbers.len() + 2)).next_multiple_of(16)
 }
 
 /// A `View` of prelude.wgsl.
@@ -123,7 +119,7 @@ impl Workspace<'_> {
         })
     }
 
-    fn step(&self, launch: &Launch, constants: &mut Constants) -> Result<Step> {
+    fn step(&self, launch: &Launch, groups: Range<u32>, constants: &mut Constants) -> Result<Step> {
         let places = launch.arguments.iter().map(|argument| self.place(argument, constants));
         let placed: Vec<(&Argument, Place)> =
             launch.arguments.iter().zip(places.collect::<Result<Vec<_>>>()?).collect();
@@ -140,8 +136,10 @@ impl Workspace<'_> {
         let pipeline = launch.kernel(slots.collect()).pipeline(self.context)?;
 
         let views = placed.iter().flat_map(|(argument, place)| view(&argument.layout, place.offset % ALIGNMENT));
-        let words: Vec<u32> =
-            views.chain(launch.numbers.iter().map(|number| number.bits)).chain([launch.groups]).collect();
+        let words: Vec<u32> = views
+            .chain(launch.numbers.iter().map(|number| number.bits))
+            .chain([groups.start, groups.end - groups.start])
+            .collect();
         let parameters = constants.add(bytemuck::cast_slice(&words));
         let tensors = placed.iter().map(|(argument, place)| (place, argument.layout.size()));
         let ranges = [(&parameters, parameter_bytes(launch))].into_iter().chain(tensors);
@@ -153,27 +151,22 @@ impl Workspace<'_> {
         let descriptor =
             wgpu::BindGroupDescriptor { label: None, layout: &pipeline.layout, entries: &entries.collect::<Vec<_>>() };
         let bindings = self.context.checked(|| self.context.device.create_bind_group(&descriptor))?;
-        Ok(Step { pipeline: pipeline.code, bindings, groups: launch.groups, nodes: launch.nodes.clone() })
+        Ok(Step { pipeline: pipeline.code, bindings, groups: groups.end - groups.start, nodes: launch.nodes.clone() })
     }
 }
 
 impl Executable {
     pub(crate) fn new(workspace: &Workspace, mut launches: Vec<Launch>) -> Result<Executable> {
-        let (mut batches, mut is_heavy) = (Vec::new(), false);
-        let (mut start, mut operations) = (0, 0u64);
-        for (launch, end) in launches.iter().zip(1..) {
-            operations = operations.saturating_add(launch.operations);
-            is_heavy |= operations >= BATCH_OPERATIONS;
-            if operations >= BATCH_OPERATIONS || end - start == BATCH_LAUNCHES || end == launches.len() {
-                batches.push(start..end);
-                (start, operations) = (end, 0);
-            }
-        }
+        let (context, pace) = (workspace.context, workspace.context.card.pace);
         launches.push(Launch::mark());
-        let context = workspace.context;
+        let parts =
+            launches.iter().flat_map(|launch| pace.parts(launch.groups, launch.cost).map(move |part| (launch, part)));
+        let (launches, parts): (Vec<&Launch>, Vec<_>) = parts.unzip();
+        let (batches, is_heavy) = pace.batches(parts[..parts.len() - 1].iter().map(|part| part.1));
         let mut constants = Constants::new(context, &launches)?;
-        let mut steps =
-            launches.iter().map(|launch| workspace.step(launch, &mut constants)).collect::<Result<Vec<_>>>()?;
+        let steps =
+            launches.iter().zip(parts).map(|(launch, (groups, _))| workspace.step(launch, groups, &mut constants));
+        let mut steps = steps.collect::<Result<Vec<_>>>()?;
         context.checked(|| context.queue.write_buffer(&constants.buffer, 0, &constants.bytes))?;
         let mark = steps.pop().expect("it was added above");
         Ok(Executable { steps, mark, batches, is_heavy, _scratch: workspace.scratch.cloned() })
@@ -198,6 +191,8 @@ impl Executable {
                     pass.dispatch_workgroups(step.groups.div_ceil(down), down, 1);
                 }
             })?;
+            #[cfg(test)]
+            crate::lock(&context.batch_lens).push(steps.len());
             *submitted = submitted.wrapping_add(1);
             Ok(submission)
         };
@@ -205,7 +200,7 @@ impl Executable {
             context.finish()?;
             return self.steps.chunk_by(|a, b| a.nodes == b.nodes).try_for_each(|steps| {
                 let began = Instant::now();
-                context.wait(&submit(steps)?)?;
+                steps.chunks(1).try_for_each(|step| context.wait(&submit(step)?))?;
                 options.record(steps[0].nodes.clone(), began..Instant::now());
                 Ok(())
             });

@@ -5,8 +5,9 @@ use std::sync::LazyLock;
 use axletree_core::{DType, Error, ErrorKind, Result};
 use minijinja::{Environment, Value, context};
 
+use crate::card::Matrices;
 use crate::context::Context;
-use crate::{codebooks, lock};
+use crate::{codebooks, lock, native};
 
 macro_rules! templates {
     ($($name:ident: $($file:literal),+;)*) => {
@@ -34,27 +35,30 @@ macro_rules! templates {
 
 templates! {
     Argsort: "argsort";
-    Attention: "formats", "blocks", "reduce", "functions", "masks", "attention";
+    Attention: "formats", "blocks", "reduce", "functions", "masks", "attending", "attention";
+    AttentionMatrices: "formats", "blocks", "functions", "masks", "attending", "attention_matrices";
     Cast: "each_value", "cast";
     Copy: "formats", "blocks", "encode", "indices", "copy";
     CumSum: "cumsum";
     Elementwise: "angles", "functions", "indices", "each_value", "elementwise";
     Fill: "each_value", "fill";
+    Heads: "reduce", "angles", "indices", "heads";
     Mark: "mark";
-    Matrices: "formats", "blocks", "reduce", "matmul", "matrices";
+    Matrices: "formats", "blocks", "indices", "matmul", "tiling", "matrices";
     Matvec: "formats", "blocks", "reduce", "functions", "indices", "matmul", "matvec";
     Merge: "masks", "merge";
     Norm: "reduce", "norm";
     Pad: "each_value", "pad";
     Recurrence: "reduce", "functions", "indices", "recurrence";
     Resample: "indices", "each_value", "resample";
-    Rope: "angles", "rope";
+    Route: "indices", "route";
     SetRows: "reduce", "encode", "indices", "set_rows";
-    ShortConv: "each_value", "short_conv";
+    ShortConv: "functions", "each_value", "short_conv";
     Softmax: "reduce", "masks", "softmax";
     Solve: "solve";
+    Sum: "each_value", "sum";
     SumRows: "reduce", "sum_rows";
-    Tiles: "formats", "blocks", "matmul", "tiles";
+    Tiles: "formats", "blocks", "indices", "matmul", "tiling", "tiles";
     Triangle: "each_value", "triangle";
 }
 
@@ -86,6 +90,7 @@ pub(crate) struct Kernel {
     pub(crate) template: Template,
     pub(crate) workers: u32,
     pub(crate) subgroups: bool,
+    pub(crate) matrices: Option<Matrices>,
     pub(crate) slots: Vec<Slot>,
     /// The names and types of the parameters that follow the tensors'.
     pub(crate) numbers: Vec<(&'static str, &'static str)>,
@@ -139,6 +144,10 @@ impl Kernel {
         let common = [
             ("workers", Value::from(self.workers)),
             ("subgroups", self.subgroups.into()),
+            (
+                "matrices",
+                self.matrices.map(|own| context! { shape => Value::from_iter(own.shape), side => own.side }).into(),
+            ),
             ("function", self.function.into()),
             ("writes_bits", self.slots.iter().any(Slot::is_atomic).into()),
             ("reads_blocks", self.slots.iter().any(|slot| slot.role == Role::Runs && slot.dtype.is_quantized()).into()),
@@ -157,13 +166,31 @@ impl Kernel {
             return Ok(pipeline.clone());
         }
         let (source, mut complaints) = (self.source()?, String::new());
-        let pipeline = context.checked(|| self.compile(&context.device, source, &mut complaints)).map_err(|error| {
+        let compiled = context.checked(|| {
+            let module = self.module(&context.device, source)?;
+            let notes = pollster::block_on(module.get_compilation_info()).messages;
+            complaints.extend(notes.into_iter().map(|note| note.message));
+            Ok(self.compile(&context.device, &module))
+        });
+        let pipeline = compiled.flatten().map_err(|error: Error| {
             Error::new(error.kind(), format_args!("compiling the {:?} kernel: {error}{complaints}", self.template))
         })?;
         Ok(lock(&context.pipelines).entry(self.clone()).or_insert(pipeline).clone())
     }
 
-    fn compile(&self, device: &wgpu::Device, source: String, complaints: &mut String) -> Pipeline {
+    fn module(&self, device: &wgpu::Device, source: String) -> Result<wgpu::ShaderModule> {
+        let module = wgpu::ShaderModuleDescriptor { label: None, source: wgpu::ShaderSource::Wgsl((&source).into()) };
+        // SAFETY: kernels stay inside their operands, divide only by extents that are not 0, and end every loop.
+        unsafe {
+            match self.matrices.filter(Matrices::is_reshaped) {
+                Some(Matrices { shape, .. }) => native::reshaped_module(device, &source, shape, self.workers)
+                    .map_err(|cause| Error::new(ErrorKind::Backend, cause)),
+                None => Ok(device.create_shader_module_trusted(module, wgpu::ShaderRuntimeChecks::unchecked())),
+            }
+        }
+    }
+
+    fn compile(&self, device: &wgpu::Device, module: &wgpu::ShaderModule) -> Pipeline {
         let name = format!("{:?} {}", self.template, self.slots[0].dtype);
         let label = Some(name.as_str());
         let tensors = self.slots.iter().map(|slot| wgpu::BufferBindingType::Storage { read_only: !slot.writable });
@@ -174,15 +201,10 @@ impl Kernel {
         let entries = &entries.collect::<Vec<_>>();
         let layout = device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor { label, entries });
         let layouts = wgpu::PipelineLayoutDescriptor { label, bind_group_layouts: &[Some(&layout)], immediate_size: 0 };
-        let module = wgpu::ShaderModuleDescriptor { label, source: wgpu::ShaderSource::Wgsl(source.into()) };
-        // SAFETY: kernels stay inside their operands, divide only by extents that are not 0, and end every loop.
-        let module = unsafe { device.create_shader_module_trusted(module, wgpu::ShaderRuntimeChecks::unchecked()) };
-        complaints
-            .extend(pollster::block_on(module.get_compilation_info()).messages.into_iter().map(|note| note.message));
         let code = device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
             label,
             layout: Some(&device.create_pipeline_layout(&layouts)),
-            module: &module,
+            module,
             entry_point: Some("main"),
             compilation_options: wgpu::PipelineCompilationOptions {
                 zero_initialize_workgroup_memory: false,

@@ -6,6 +6,9 @@
 //! **This backend has not run on a GPU, nor on Apple hardware.** It is tested on lavapipe, which is Vulkan on the CPU.
 //! For Metal, its Rust is type-checked and its kernels are translated to Metal's language.
 //!
+//! On macOS, start a program with `AGX_RELAX_CDM_CTXSTORE_TIMEOUT=1`, or set it before any thread starts. Otherwise the
+//! system may abandon a long command buffer for "impacting interactivity". A library cannot safely set it.
+//!
 //! ```
 //! use axletree_core::Registry;
 //! use axletree_wgpu::{Storage, WgpuBackend};
@@ -22,12 +25,15 @@ mod context;
 mod device;
 mod executable;
 mod fence;
+#[cfg(any(target_vendor = "apple", test))]
+mod heartbeat;
 mod kernel;
 mod lower;
 mod memory;
 #[cfg_attr(target_vendor = "apple", path = "native/metal.rs")]
 #[cfg_attr(not(target_vendor = "apple"), path = "native/vulkan.rs")]
 mod native;
+mod pace;
 mod settings;
 mod stream;
 #[cfg(test)]

@@ -9,6 +9,7 @@ pub(crate) const MAX_DEVICES: usize = 16;
 /// The defaults leave everything to the device.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Settings {
+    pub(crate) no_integer_dots: bool,
     pub(crate) no_subgroups: bool,
     pub(crate) no_matrices: bool,
     pub(crate) no_fusion: bool,
@@ -32,13 +33,14 @@ impl Settings {
         let mut settings = Settings::default();
         for name in disabled.split(',').map(str::trim).filter(|name| !name.is_empty()) {
             match name {
+                "integer_dots" => settings.no_integer_dots = true,
                 "subgroups" => settings.no_subgroups = true,
                 "matrices" => settings.no_matrices = true,
                 "fusion" => settings.no_fusion = true,
                 "mapping" => settings.no_mapping = true,
                 _ => {
                     return Err(invalid(format!(
-                        "{DISABLE_VARIABLE} takes subgroups, matrices, fusion and mapping, not {name:?}"
+                        "{DISABLE_VARIABLE} takes subgroups, integer_dots, matrices, fusion and mapping, not {name:?}"
                     )));
                 }
             }

@@ -62,6 +62,7 @@ impl WgpuStream {
         let path = lock(&self.capture).take();
         let capture = path.map(|path| native::Capture::start(&self.context.device, &path)).transpose();
         let capture = capture.map_err(|cause| Error::new(ErrorKind::Io, format_args!("cannot capture: {cause}")))?;
+        self.context.residency.renew();
         executable.start(&self.context, options, &mut self.submitted)?;
         if capture.is_some() { self.context.finish() } else { Ok(()) }
     }

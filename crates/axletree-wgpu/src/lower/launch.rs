@@ -5,6 +5,7 @@ use std::ops::Range;
 use axletree_core::{DType, Layout, Operand};
 
 use super::Piece;
+use crate::card::Matrices;
 use crate::codebooks;
 use crate::kernel::{Kernel, Role, Slot, Template};
 
@@ -34,13 +35,17 @@ pub(crate) struct Launch {
     pub(super) template: Template,
     pub(super) workers: u32,
     pub(super) subgroups: bool,
+    pub(super) matrices: Option<Matrices>,
     pub(super) constants: Vec<(&'static str, u32)>,
     pub(super) function: Option<&'static str>,
     pub(crate) arguments: Vec<Argument>,
     pub(crate) numbers: Vec<Number>,
     pub(crate) groups: u32,
     pub(crate) nodes: Range<usize>,
-    pub(crate) operations: u64,
+    /// How many times longer it takes for an operation than a tiled product does. 0 if it only serves another launch.
+    pub(super) slowness: u64,
+    /// In a tiled product's operations.
+    pub(crate) cost: u64,
 }
 
 /// A contiguous layout whose size is known to be small.
@@ -54,14 +59,20 @@ impl Launch {
             template,
             workers,
             subgroups: false,
+            matrices: None,
             constants: Vec::new(),
             function: None,
             arguments: Vec::new(),
             numbers: Vec::new(),
             groups: groups as u32,
             nodes: 0..0,
-            operations: 0,
+            slowness: 1,
+            cost: 0,
         }
+    }
+
+    pub(super) fn on_matrices(template: Template, matrices: Matrices, groups: usize) -> Launch {
+        Launch { matrices: Some(matrices), ..Launch::new(template, matrices.workers, groups) }
     }
 
     /// A worker for each of `count` things.
@@ -119,7 +130,11 @@ impl Launch {
             .status()
     }
 
-    fn status(self) -> Launch {
+    pub(super) fn slower(self, slowness: usize) -> Launch {
+        Launch { slowness: slowness as u64, ..self }
+    }
+
+    pub(super) fn status(self) -> Launch {
         self.argument("status", Role::Written, Source::Status, small(DType::I32, &[2]))
     }
 
@@ -144,6 +159,7 @@ impl Launch {
             template: self.template,
             workers: self.workers,
             subgroups: self.subgroups,
+            matrices: self.matrices,
             slots,
             numbers: self.numbers.iter().map(|number| (number.name, number.kind)).collect(),
             constants: self.constants.clone(),

@@ -3,6 +3,7 @@
 mod attention;
 mod function;
 mod fusion;
+mod heads;
 mod launch;
 mod pieces;
 mod products;
@@ -14,6 +15,7 @@ use axletree_core::{Error, ErrorKind, Layout, Node, Op, Program, Result};
 pub(crate) use launch::{Argument, Launch, Source};
 pub(crate) use pieces::Piece;
 
+use self::fusion::{Fused, Search};
 use crate::card::Abilities;
 
 /// Kernels count values in 32 bits. They count weights only by rows and runs.
@@ -22,6 +24,8 @@ const MAX_VALUES: usize = (1 << 31) - 1;
 const MAX_WRITTEN_ROWS: usize = 1 << 15;
 const MAX_SORTED: usize = 1 << 13;
 const MAX_UNKNOWNS: usize = 1 << 8;
+/// Moving a byte takes a GPU about as long as this many operations.
+const BYTE_COST: u64 = 16;
 
 pub(crate) struct Target {
     pub(crate) abilities: Abilities,
@@ -33,29 +37,38 @@ pub(crate) fn lower(program: &Program, target: &Target) -> Result<Vec<Launch>> {
     let pieces =
         |node: &Node| if node.does_nothing() { Ok(Vec::new()) } else { Piece::of(node).cut(target.max_binding) };
     let cut = program.nodes().iter().map(pieces).collect::<Result<Vec<_>>>()?;
-    let mut launches = Vec::new();
-    let mut first = 0;
-    while first < cut.len() {
-        let fused = target.fuses.then(|| fusion::fuse(program, &cut, first, target)).flatten();
-        let (count, group) = match fused {
-            Some((count, launch)) => (count, vec![launch]),
-            None => (1, cut[first].iter().flat_map(|piece| alone(piece, target)).collect()),
+    let (mut launches, mut done) = (Vec::new(), vec![false; cut.len()]);
+    for first in 0..cut.len() {
+        if done[first] {
+            continue;
+        }
+        let fused = target.fuses.then(|| Search { program, cut: &cut, done: &done, target }.fuse(first)).flatten();
+        let Fused { nodes, launches: group } = fused.unwrap_or_else(|| Fused {
+            nodes: vec![first],
+            launches: cut[first].iter().flat_map(|piece| alone(piece, target)).collect(),
+        });
+        nodes.iter().for_each(|&node| done[node] = true);
+        let total = |measure: fn(&Node) -> u64| {
+            let all = nodes.iter().map(|&node| measure(&program.nodes()[node])).fold(0, u64::saturating_add);
+            all / group.iter().filter(|launch| launch.slowness > 0).count().max(1) as u64
         };
-        let nodes = first..first + count;
-        let operations = program.nodes()[nodes.clone()].iter().map(Node::operations).fold(0, u64::saturating_add);
-        let (operations, subgroups) = (operations / group.len().max(1) as u64, target.abilities.subgroups);
-        let group = group.into_iter().filter(|launch| launch.groups > 0);
-        launches.extend(group.map(|launch| Launch { nodes: nodes.clone(), operations, subgroups, ..launch }));
-        first += count;
+        let (operations, traffic) = (total(Node::operations), total(Node::bytes_moved).saturating_mul(BYTE_COST));
+        // A profile can name only neighbours.
+        let neighbours = first..first + (first..).take_while(|node| nodes.contains(node)).count();
+        launches.extend(group.into_iter().filter(|launch| launch.groups > 0).map(|launch| Launch {
+            nodes: neighbours.clone(),
+            cost: if launch.slowness > 0 { operations.saturating_mul(launch.slowness).max(traffic) } else { 0 },
+            subgroups: target.abilities.subgroups,
+            ..launch
+        }));
     }
     Ok(launches)
 }
 
 fn alone(piece: &Piece, target: &Target) -> Vec<Launch> {
     match piece.op {
-        Op::MatMul => vec![products::product(piece, target)],
-        Op::MatMulId => vec![products::experts(piece)],
-        Op::Attention { scale, softcap } => attention::launches(piece, scale, softcap),
+        Op::MatMul | Op::MatMulId => products::launches(products::Product::of(piece), target),
+        Op::Attention { scale, softcap } => attention::launches(piece, scale, softcap, target),
         Op::SsmScan { snapshots } | Op::GatedDeltaNet { snapshots } => vec![recurrence::launch(piece, snapshots)],
         Op::Concat { axis } => simple::concat(piece, axis as usize),
         _ => simple::launch(piece).into_iter().collect(),
@@ -116,6 +129,7 @@ fn require(holds: bool, reason: impl std::fmt::Display) -> Result<()> {
 pub(crate) fn scratch_size(node: &Node) -> usize {
     match node.op() {
         Op::Attention { .. } => attention::scratch_size(&node.inputs()[1].layout, &node.output().layout),
+        Op::MatMulId => products::lists(&node.inputs()[0].layout, &node.output().layout).size(),
         _ => 0,
     }
 }

@@ -24,6 +24,7 @@ pub(super) fn launch(piece: &Piece, snapshots: u32) -> Launch {
     let launch = (names.into_iter().zip(&piece.inputs))
         .fold(launch, |launch, (name, input)| launch.reads(name, input))
         .writes(&piece.output)
+        .slower(16)
         .count("team", team)
         .count("snapshots", snapshots as usize)
         .constant("entries", keys.div_ceil(team).max(ENTRIES));

@@ -1,10 +1,10 @@
 //! The ops that work value by value or row by row.
 
-use axletree_core::{DType, Layout, Op, Operand, Rope, Sections};
+use axletree_core::{DType, Layout, Op, Operand};
 
 use super::function::Function;
-use super::launch::small;
-use super::{Launch, Piece, Source};
+use super::heads::{self, Passage};
+use super::{Launch, Piece};
 use crate::kernel::{Role, Template};
 
 /// `None` for an op that the device has declined.
@@ -21,10 +21,10 @@ pub(super) fn launch(piece: &Piece) -> Option<Launch> {
             by_rows(Template::Softmax).reads("mask", input(1)).reads("sinks", input(2)).real("scale", scale)
         }
         Op::SumRows => by_rows(Template::SumRows),
-        Op::ArgSort { descending } => by_values(Template::Argsort).count("descending", descending.into()),
-        Op::TopK { .. } => {
-            Launch::for_each(Template::Argsort, x.layout.len()).reads("x", x).writes(output).count("descending", 1)
-        }
+        Op::ArgSort { .. } | Op::TopK { .. } => Launch::for_each(Template::Argsort, x.layout.len())
+            .reads("x", x)
+            .writes(output)
+            .count("descending", (piece.op != Op::ArgSort { descending: false }).into()),
         Op::CumSum => by_rows(Template::CumSum),
         Op::Cast => by_values(Template::Cast),
         Op::Fill { start, step } => {
@@ -37,7 +37,7 @@ pub(super) fn launch(piece: &Piece) -> Option<Launch> {
             .reads("x", x)
             .reads("b", input(1))
             .writes(output),
-        Op::SsmConv => by_values(Template::ShortConv).reads("w", input(1)),
+        Op::SsmConv => short_conv(piece, output),
         Op::Resample { axis } => {
             by_values(Template::Resample).reads("w", input(2)).count("axis", axis as usize).ids(piece)
         }
@@ -45,8 +45,7 @@ pub(super) fn launch(piece: &Piece) -> Option<Launch> {
             .into_iter()
             .zip(before)
             .fold(by_values(Template::Pad), |launch, (name, zeros)| launch.count(name, zeros as usize)),
-        Op::Rope(rope) => rotate(piece, &rope, None),
-        Op::MultiRope(rope, sections) => rotate(piece, &rope, Some(sections)),
+        Op::Rope(_) | Op::MultiRope(..) => heads::launch(&[Passage::of_rope(piece)]),
         Op::AddId => Function::of(&piece.op)?.add_to(by_values(Template::Elementwise)).reads("b", input(1)).ids(piece),
         _ => Function::of(&piece.op)?.add_to(elementwise(piece)),
     })
@@ -117,16 +116,7 @@ pub(super) fn norm(piece: &Piece, output: &Operand) -> Launch {
         .constant("unit_length", matches!(piece.op, Op::L2Norm { .. }).into())
 }
 
-fn rotate(piece: &Piece, rope: &Rope, sections: Option<Sections>) -> Launch {
-    let (x, pairs) = (&piece.inputs[0], rope.dims as usize / 2);
-    let rates = (0..pairs).map(|pair| (f64::from(rope.frequency(pair)) * std::f64::consts::FRAC_2_PI) as f32);
-    let rates = rates.chain((0..pairs).map(|pair| sections.map_or(0, |sections| sections.position(pair)) as f32));
-    Launch::for_each(Template::Rope, x.layout.shape()[0].div_ceil(2) * x.layout.rows())
-        .reads("x", x)
-        .reads("positions", &piece.inputs[1])
-        .reads("factors", piece.inputs.get(2))
-        .argument("rates", Role::Values, Source::Table(rates.collect()), small(DType::F32, &[pairs, 2]))
-        .writes(&piece.output)
-        .real("magnitude", rope.magnitude)
-        .count("halves", rope.halves.into())
+pub(super) fn short_conv(piece: &Piece, output: &Operand) -> Launch {
+    let launch = Launch::for_each(Template::ShortConv, output.layout.len());
+    launch.reads("x", &piece.inputs[0]).reads("w", &piece.inputs[1]).writes(output)
 }

@@ -4,6 +4,7 @@ use std::ffi::c_void;
 use std::path::Path;
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use axletree_core::{HostMemory, Result};
 use objc2::rc::Retained;
@@ -16,6 +17,7 @@ use objc2_metal::{
 use wgpu::hal::{self, api::Metal};
 
 use crate::card::Facts;
+use crate::heartbeat::Heartbeat;
 use crate::lock;
 
 pub(crate) const NAME: &str = "MTL";
@@ -50,6 +52,11 @@ pub(crate) fn facts(adapter: &wgpu::Adapter) -> Facts {
         },
         unified: device.hasUnifiedMemory(),
         page: Some(NSPageSize()),
+        // Metal's language has no such instruction.
+        integer_dots: false,
+        // AMD's and Intel's GPUs in older Macs only imitate matrices.
+        trusts_matrices: device.supportsFamily(MTLGPUFamily::Apple7),
+        reshapes_matrices: false,
     })
 }
 
@@ -91,13 +98,55 @@ pub(crate) unsafe fn wrap(
     }
 }
 
-/// Keeps buffers wired between runs, from macOS 15 and iOS 18.
-pub(crate) struct Residency(Option<Mutex<Retained<ProtocolObject<dyn MTLResidencySet>>>>);
+/// Metal has only one heap.
+pub(crate) fn spill(_: &wgpu::Adapter, _: &wgpu::Device, _: &wgpu::BufferDescriptor) -> Option<wgpu::Buffer> {
+    None
+}
+
+/// # Safety
+/// It does nothing, and is unsafe only as Vulkan's is.
+pub(crate) unsafe fn reshaped_module(
+    _: &wgpu::Device,
+    _: &str,
+    _: [u32; 3],
+    _: u32,
+) -> Result<wgpu::ShaderModule, String> {
+    Err("Metal has only square matrices".into())
+}
+
+/// Residency is requested this often, for this many seconds after each run. The figures and the variable are ggml's.
+const REQUESTS_A_SECOND: u32 = 200;
+const KEEP_ALIVE_SECONDS: u32 = 180;
+const KEEP_ALIVE_VARIABLE: &str = "GGML_METAL_RESIDENCY_KEEP_ALIVE_S";
+
+fn keep_alive_seconds() -> u32 {
+    let Ok(text) = std::env::var(KEEP_ALIVE_VARIABLE) else { return KEEP_ALIVE_SECONDS };
+    text.trim().parse().ok().filter(|&seconds| seconds > 0).unwrap_or_else(|| {
+        tracing::warn!(
+            "{KEEP_ALIVE_VARIABLE} must be a positive whole number, not {text:?}; {KEEP_ALIVE_SECONDS} is used"
+        );
+        KEEP_ALIVE_SECONDS
+    })
+}
+
+struct Set(Mutex<Retained<ProtocolObject<dyn MTLResidencySet>>>);
 
 // SAFETY: a residency set may be used from any thread, one at a time, which the mutex ensures.
-unsafe impl Send for Residency {}
+unsafe impl Send for Set {}
 // SAFETY: as above.
-unsafe impl Sync for Residency {}
+unsafe impl Sync for Set {}
+
+impl Drop for Set {
+    fn drop(&mut self) {
+        lock(&self.0).endResidency();
+    }
+}
+
+/// Keeps buffers wired between runs, from macOS 15 and iOS 18.
+pub(crate) struct Residency {
+    heartbeat: Option<Heartbeat>,
+    set: Option<Arc<Set>>,
+}
 
 impl Residency {
     pub(crate) fn new(device: &wgpu::Device, queue: &wgpu::Queue) -> Residency {
@@ -113,7 +162,20 @@ impl Residency {
             unsafe { queue.as_hal::<Metal>() }.expect(OURS).as_raw().addResidencySet(set);
             set.requestResidency();
         }
-        Residency(set.map(Mutex::new))
+        let set = set.map(|set| Arc::new(Set(Mutex::new(set))));
+        let heartbeat = set.clone().and_then(|set| {
+            let beats = u64::from(keep_alive_seconds()) * u64::from(REQUESTS_A_SECOND);
+            let request = move || objc2::rc::autoreleasepool(|_| lock(&set.0).requestResidency());
+            Heartbeat::start(Duration::from_secs(1) / REQUESTS_A_SECOND, beats, request)
+                .inspect_err(|error| tracing::warn!("the model may be unwired between runs: {error}"))
+                .ok()
+        });
+        Residency { heartbeat, set }
+    }
+
+    /// Keeps them wired for some minutes from now.
+    pub(crate) fn renew(&self) {
+        self.heartbeat.iter().for_each(Heartbeat::renew);
     }
 
     pub(crate) fn add(&self, buffer: &wgpu::Buffer) {
@@ -130,17 +192,11 @@ impl Residency {
         change: impl FnOnce(&ProtocolObject<dyn MTLResidencySet>, &ProtocolObject<dyn MTLAllocation>),
     ) {
         // SAFETY: nothing is destroyed through it.
-        if let (Some(set), Some(buffer)) = (&self.0, unsafe { buffer.as_hal::<Metal>() }) {
-            let set = lock(set);
+        if let (Some(set), Some(buffer)) = (&self.set, unsafe { buffer.as_hal::<Metal>() }) {
+            let set = lock(&set.0);
             change(&set, ProtocolObject::from_ref(buffer.raw_handle()));
             set.commit();
         }
-    }
-}
-
-impl Drop for Residency {
-    fn drop(&mut self) {
-        self.0.iter().for_each(|set| lock(set).endResidency());
     }
 }
 

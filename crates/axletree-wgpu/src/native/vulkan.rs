@@ -1,5 +1,9 @@
 //! The bare Vulkan calls. metal.rs has the same items.
 
+mod drivers;
+mod heaps;
+mod reshape;
+
 use std::path::Path;
 use std::sync::Arc;
 
@@ -7,6 +11,10 @@ use ash::{ext, google, khr, vk};
 use axletree_core::{Error, ErrorKind, HostMemory, Result};
 use wgpu::hal::{self, api::Vulkan};
 
+pub(crate) use self::heaps::spill;
+#[cfg(test)]
+pub(crate) use self::reshape::reshaped;
+pub(crate) use self::reshape::reshaped_module;
 use crate::card::Facts;
 
 pub(crate) const NAME: &str = "Vulkan";
@@ -15,6 +23,11 @@ pub(crate) const IS_METAL: bool = false;
 /// The smallest page of any system. A driver that wants larger ones could be handed unmapped addresses.
 const PAGE: usize = 4096;
 const HOST_POINTER: vk::ExternalMemoryHandleTypeFlags = vk::ExternalMemoryHandleTypeFlags::HOST_ALLOCATION_EXT;
+const TENSORS: vk::BufferUsageFlags = vk::BufferUsageFlags::from_raw(
+    vk::BufferUsageFlags::STORAGE_BUFFER.as_raw()
+        | vk::BufferUsageFlags::TRANSFER_SRC.as_raw()
+        | vk::BufferUsageFlags::TRANSFER_DST.as_raw(),
+);
 const OURS: &str = "the instance has only Vulkan";
 
 pub(crate) fn adapters() -> Result<Vec<wgpu::Adapter>> {
@@ -46,51 +59,48 @@ fn raw(adapter: &wgpu::Adapter) -> impl std::ops::Deref<Target = hal::vulkan::Ad
     unsafe { adapter.as_hal::<Vulkan>() }.expect(OURS)
 }
 
-/// The size of the largest heap on the device, and what the driver says is left of it.
-fn heap(adapter: &hal::vulkan::Adapter) -> (u64, Option<u64>) {
-    let (instance, device) = (adapter.shared_instance().raw_instance(), adapter.raw_physical_device());
-    // SAFETY: it only asks.
-    let memory = unsafe { instance.get_physical_device_memory_properties(device) };
-    let local = memory.memory_heaps_as_slice().iter().enumerate();
-    let local = local.filter(|(_, heap)| heap.flags.contains(vk::MemoryHeapFlags::DEVICE_LOCAL));
-    let (index, size) = local.map(|(index, heap)| (index, heap.size)).max_by_key(|&(_, size)| size).unwrap_or_default();
-    let free = has(adapter, ext::memory_budget::NAME).then(|| {
-        let mut budget = vk::PhysicalDeviceMemoryBudgetPropertiesEXT::default();
-        let mut properties = vk::PhysicalDeviceMemoryProperties2::default().push_next(&mut budget);
-        // SAFETY: the device has the extension.
-        unsafe { instance.get_physical_device_memory_properties2(device, &mut properties) };
-        budget.heap_budget[index].saturating_sub(budget.heap_usage[index])
-    });
-    (size, free)
+fn api_version(adapter: &hal::vulkan::Adapter) -> u32 {
+    let device = adapter.physical_device_capabilities().properties().api_version;
+    device.min(adapter.shared_instance().instance_api_version())
 }
 
 /// Whether there is this extension, and the Vulkan 1.1 that asking about it takes.
 fn has(adapter: &hal::vulkan::Adapter, extension: &std::ffi::CStr) -> bool {
-    let device = adapter.physical_device_capabilities();
-    let version = device.properties().api_version.min(adapter.shared_instance().instance_api_version());
-    version >= vk::API_VERSION_1_1 && device.supports_extension(extension)
+    api_version(adapter) >= vk::API_VERSION_1_1 && adapter.physical_device_capabilities().supports_extension(extension)
+}
+
+/// An extension's properties, or zeros if the device lacks it.
+fn properties<T: vk::ExtendsPhysicalDeviceProperties2 + Default>(
+    adapter: &hal::vulkan::Adapter,
+    extension: &std::ffi::CStr,
+) -> T {
+    let mut own = T::default();
+    if has(adapter, extension) {
+        let (instance, mut all) =
+            (adapter.shared_instance().raw_instance(), vk::PhysicalDeviceProperties2::default().push_next(&mut own));
+        // SAFETY: the device has the extension.
+        unsafe { instance.get_physical_device_properties2(adapter.raw_physical_device(), &mut all) };
+    }
+    own
 }
 
 pub(crate) fn facts(adapter: &wgpu::Adapter) -> Facts {
-    let adapter = raw(adapter);
-    let alignment = has(&adapter, ext::external_memory_host::NAME).then(|| {
-        let mut host = vk::PhysicalDeviceExternalMemoryHostPropertiesEXT::default();
-        let mut properties = vk::PhysicalDeviceProperties2::default().push_next(&mut host);
-        let instance = adapter.shared_instance().raw_instance();
-        // SAFETY: the device has the extension.
-        unsafe { instance.get_physical_device_properties2(adapter.raw_physical_device(), &mut properties) };
-        host.min_imported_host_pointer_alignment
-    });
+    let (info, adapter) = (adapter.get_info(), raw(adapter));
+    let driver = drivers::Driver::of(&adapter, &info);
+    let host: vk::PhysicalDeviceExternalMemoryHostPropertiesEXT = properties(&adapter, ext::external_memory_host::NAME);
     // Even an integrated GPU may read the host's cached pages more slowly than its own.
     Facts {
-        total_memory: heap(&adapter).0,
+        total_memory: heaps::measure(&adapter).0,
         unified: false,
-        page: alignment.filter(|&bytes| bytes <= PAGE as u64).map(|_| PAGE),
+        page: (1..=PAGE as u64).contains(&host.min_imported_host_pointer_alignment).then_some(PAGE),
+        integer_dots: driver.gains_by_integer_dots(),
+        trusts_matrices: driver.gains_by_matrices(),
+        reshapes_matrices: api_version(&adapter) >= vk::API_VERSION_1_3,
     }
 }
 
 pub(crate) fn free_memory(adapter: &wgpu::Adapter) -> Option<u64> {
-    heap(&raw(adapter)).1
+    heaps::measure(&raw(adapter)).1
 }
 
 pub(crate) fn supports_family(_: &wgpu::Adapter, _: u32) -> bool {
@@ -139,10 +149,7 @@ pub(crate) unsafe fn wrap(
             (device.shared_instance().raw_instance().clone(), device.raw_device().clone())
         };
         let mut external = vk::ExternalMemoryBufferCreateInfo::default().handle_types(HOST_POINTER);
-        let usage = vk::BufferUsageFlags::STORAGE_BUFFER
-            | vk::BufferUsageFlags::TRANSFER_SRC
-            | vk::BufferUsageFlags::TRANSFER_DST;
-        let info = vk::BufferCreateInfo::default().size(descriptor.size).usage(usage).push_next(&mut external);
+        let info = vk::BufferCreateInfo::default().size(descriptor.size).usage(TENSORS).push_next(&mut external);
         let buffer = raw.create_buffer(&info, None).map_err(|error| error.to_string())?;
         let physical = device.as_hal::<Vulkan>().expect(OURS).raw_physical_device();
         let memory = import(&instance, physical, &raw, buffer, start, descriptor.size).map_err(|error| {
@@ -198,6 +205,8 @@ impl Residency {
     pub(crate) fn new(_: &wgpu::Device, _: &wgpu::Queue) -> Residency {
         Residency
     }
+
+    pub(crate) fn renew(&self) {}
 
     pub(crate) fn add(&self, _: &wgpu::Buffer) {}
 

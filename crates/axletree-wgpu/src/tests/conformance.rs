@@ -1,143 +1,146 @@
 //! The kernels, judged by the conformance suite and translated for Metal.
 
+use std::sync::Arc;
+
 use axletree_conformance::{Suite, reference};
-use axletree_core::{Binary, DType, Device, Layout, Node, Op, Operand, Program, RunOptions};
-use naga::back::msl;
-use naga::valid::{Capabilities, ModuleInfo, ValidationFlags, Validator};
+use axletree_core::{Binary, DType, Device, DeviceInfo, Glu, Layout, Node, Op, Operand, Program, Result, RunOptions};
+use axletree_core::{Support, Unary, backend};
 
-use super::{Disguise, context, device, in_child, on_device, on_device_of_width, own, plain};
-
-use crate::kernel::{Kernel, Template};
+use super::translation::{assert_every_template_ran, assert_translate, compiled};
+use super::{Disguise, device, in_child, on_device, on_device_of_width, own, passes, plain, untested};
+use crate::kernel::Template;
+use crate::native;
 use crate::settings::Settings;
-use crate::{lock, native};
 
-/// Cases that between them use every template.
+/// Cases that between them use every template whose work depends on subgroups.
 const SAMPLE: &[&str] = &[
-    "cast/sample_0/Dense",
-    "cumsum/sample_0/Dense",
-    "fill/sample_1/Dense",
-    "resample/sample_1/Dense",
-    "solve_triangular/sample_0/Dense",
-    "triangle/sample_1/Dense",
     "chain/delta_net/swapped/35",
-    "chain/short_conv/apart/2_",
     "chain/layer/Q4_K/Reused/1",
     "matmul/Q4_K/Weights/512x37x5",
-    "argsort/descending/ties",
     "chain/norms/F32/Reused/3",
     "chain/unfused_attention/F32/Reused/1",
     "attention/Q8_0/head_64",
     "attention/F16/long_cache",
-    "matmul/F32/Weights/96x37x17",
     "softmax/sinks",
     "sum_rows",
-    "pad/around",
     "set_rows/F16/repeated",
     "bad_index/matmul_id/Q8_0 19",
     "stream/",
 ];
-
-fn passes(device: &Device, filters: &[&str]) {
-    let run = |filter: &&str| {
-        let report = Suite::new().filter(filter).run(device);
-        assert!(report.is_ok() && report.passed() > 0, "{filter}: {report}");
-        report.passed()
-    };
-    let passed: usize = filters.iter().map(run).sum();
-    println!("{passed} cases passed on {:?}", device.info().features);
-}
-
-/// The device as it is offered, so that the self-test hides no fault.
-fn untested(settings: Settings) -> Device {
-    let device = device(settings);
-    own(&device).trying(own(&device).gpu.card.offered).unwrap()
-}
 
 #[track_caller]
 fn assert_width(device: &Device, width: u32) {
     assert!(native::IS_METAL || device.info().feature("subgroup_size") == Some(&width.to_string()));
 }
 
-fn compiled(device: &Device) -> Vec<Kernel> {
-    lock(&context(device).pipelines).keys().cloned().collect()
-}
-
-fn validated(kernel: &Kernel) -> (naga::Module, ModuleInfo) {
-    let source = kernel.source().unwrap();
-    let module =
-        naga::front::wgsl::parse_str(&source).unwrap_or_else(|error| panic!("{}", error.emit_to_string(&source)));
-    let info = Validator::new(ValidationFlags::all(), Capabilities::all()).validate(&module);
-    (module, info.unwrap_or_else(|error| panic!("{}", error.emit_to_string(&source))))
-}
-
-/// The kernel that takes the place of one with plain tiles where there are matrices of this side.
-fn with_matrices(tiles: &Kernel, side: u32) -> Kernel {
-    Kernel { template: Template::Matrices, workers: 128, constants: vec![("side", side)], ..tiles.clone() }
-}
-
-/// Translates, as wgpu does on a Mac, every kernel that the device has compiled and each one's form for matrices.
-fn assert_translate(device: &Device) {
-    let mut kernels = compiled(device);
-    let tiles: Vec<Kernel> = kernels.iter().filter(|kernel| kernel.template == Template::Tiles).cloned().collect();
-    kernels.extend(tiles.iter().filter(|kernel| kernel.subgroups).map(|kernel| with_matrices(kernel, 8)));
-    for &template in Template::ALL.iter().filter(|&&template| template != Template::Matrices) {
-        assert!(kernels.iter().any(|kernel| kernel.template == template), "no case used {template:?}");
-    }
-    let options = msl::Options {
-        lang_version: (2, 3),
-        zero_initialize_workgroup_memory: false,
-        force_loop_bounding: false,
-        ..Default::default()
-    };
-    for kernel in &kernels {
-        let (module, info) = validated(kernel);
-        let (text, translation) = msl::write_string(&module, &info, &options, &Default::default()).unwrap();
-        assert!(matches!(translation.entry_point_names[..], [Ok(_)]) && text.contains("kernel void"), "{kernel:?}");
-        assert_eq!(text.contains("simdgroup_multiply_accumulate"), kernel.template == Template::Matrices);
-        assert!(kernel.subgroups || !text.contains("simd_"));
-    }
-    println!("{} kernels translated", kernels.len());
-}
-
 #[test]
 #[ignore = "it runs the cases that AXLETREE_CASES names"]
 fn chosen_cases_pass() {
-    let Ok(filters) = std::env::var("AXLETREE_CASES") else { return };
+    let Ok(filters) = std::env::var("AXLETREE_CASES") else { return eprintln!("skipped: set AXLETREE_CASES") };
     on_device(|| {
-        let device = untested(Settings::from_environment().unwrap());
-        let reports = filters.split(',').map(|filter| Suite::new().filter(filter).run(&device));
-        let failures = reports.filter(|report| !report.is_ok() || report.passed() == 0);
-        assert_eq!(failures.inspect(|report| println!("{report}")).count(), 0);
+        let settings = Settings::from_environment().unwrap();
+        let disguise = Disguise { integer_dots: Some(!settings.no_integer_dots), ..Disguise::default() };
+        let device = untested(Settings { disguise, ..settings });
+        passes(&device, &filters.split(',').collect::<Vec<_>>());
+        assert_translate(&device);
     });
 }
 
-fn whole_suite(width: u32, settings: Settings) -> Device {
-    let device = untested(settings);
-    assert_width(&device, width);
-    let report = Suite::new().run(&device);
-    assert!(report.is_ok() && report.passed() > 2000, "{report}");
-    // A Mac has limits of its own.
-    if !native::IS_METAL {
-        report.assert_declines_as_in(concat!(env!("CARGO_MANIFEST_DIR"), "/src/tests/declined.txt"));
+/// Nearly all of a case's time goes to compiling its kernels. So this declines the nodes that only pair a type and an op
+/// that other cases cover apart.
+struct Abridged(Device);
+
+fn is_covered_apart(node: &Node) -> bool {
+    use DType::*;
+    let (first, output) = (&node.inputs()[0].layout, &node.output().layout);
+    let is_common = [F32, F16, Q8_0, Q4_0, Q4_K].contains(&first.dtype());
+    match node.op() {
+        Op::MatMul => !is_common && (output.rows() > 1 || node.inputs()[1].layout.dtype() != F32),
+        Op::MatMulId => !is_common,
+        Op::GetRows => !is_common && first.dtype().is_quantized(),
+        Op::Unary(Unary::Silu) | Op::Glu(Glu::Silu) => false,
+        Op::Unary(_) | Op::Glu(_) => node.inputs().iter().chain([node.output()]).any(|own| own.layout.dtype() != F32),
+        _ => false,
     }
-    device
+}
+
+// SAFETY: it only passes calls on.
+unsafe impl backend::Device for Abridged {
+    fn info(&self) -> DeviceInfo {
+        own(&self.0).info()
+    }
+
+    fn buffer_types(&self) -> Vec<Arc<dyn backend::BufferType>> {
+        own(&self.0).buffer_types()
+    }
+
+    fn supports(&self, node: &Node) -> Support {
+        match own(&self.0).supports(node) {
+            Support::Yes | Support::Offload if is_covered_apart(node) => {
+                Support::No("only the ignored tests run it".into())
+            }
+            support => support,
+        }
+    }
+
+    fn open(&self) -> Result<Box<dyn backend::Stream>> {
+        own(&self.0).open()
+    }
+
+    fn scratch_size(&self, node: &Node) -> usize {
+        own(&self.0).scratch_size(node)
+    }
 }
 
 #[test]
-fn a_whole_suite_passes_and_every_kernel_translates_for_metal() {
-    on_device(|| assert_translate(&whole_suite(8, plain())));
+fn an_abridged_whole_suite_passes_and_every_kernel_translates_for_metal() {
+    on_device(|| {
+        let device = untested(plain());
+        let report = Suite::new().run(&Device::new(native::NAME, Arc::new(Abridged(device.clone()))).unwrap());
+        assert!(report.is_ok() && report.passed() > 2000, "{report}");
+        // A Mac has limits of its own.
+        if !native::IS_METAL {
+            report.assert_declines_as_in(concat!(env!("CARGO_MANIFEST_DIR"), "/src/tests/declined.txt"));
+        }
+        assert_every_template_ran(&device);
+        assert_translate(&device);
+    });
+}
+
+fn whole_suite(width: u32, settings: Settings) {
+    let device = untested(settings);
+    assert_width(&device, width);
+    passes(&device, &[""]);
+    assert_translate(&device);
+}
+
+/// lavapipe has the instruction, but does not call it accelerated.
+fn with_integer_dots() -> Disguise {
+    Disguise { integer_dots: Some(true), ..Disguise::default() }
 }
 
 #[test]
 #[ignore = "it takes minutes on lavapipe"]
-fn a_whole_suite_passes_with_matrices() {
-    in_child(8, "", || drop(whole_suite(8, Settings::default())));
+fn a_whole_suite_passes_with_matrices_and_integer_dots() {
+    in_child(8, "", || whole_suite(8, Settings { disguise: with_integer_dots(), ..Settings::default() }));
 }
 
 #[test]
 #[ignore = "it takes minutes on lavapipe"]
 fn a_whole_suite_passes_with_narrow_subgroups() {
-    on_device_of_width(4, || drop(whole_suite(4, plain())));
+    on_device_of_width(4, || whole_suite(4, plain()));
+}
+
+#[test]
+fn a_sample_passes_with_integer_dots() {
+    on_device(|| {
+        let device = untested(with_integer_dots().settings());
+        let filters =
+            ["matmul/Q8_0/Weights/saturating/1", "matmul/IQ3_S/Weights/2304x31x1", "chain/experts/Q4_0/Reused/3"];
+        passes(&device, &[&filters[..], &["chain/feed_forward/Q4_K/Reused/3"]].concat());
+        let products = compiled(&device).into_iter().filter(|kernel| kernel.template == Template::Matvec);
+        assert!(products.map(|kernel| kernel.source().unwrap()).all(|source| source.contains("dot4I8Packed")));
+    });
 }
 
 #[test]
@@ -153,14 +156,27 @@ fn a_sample_passes_with_wide_subgroups_and_no_fusion() {
 fn a_sample_passes_with_matrices() {
     on_device(|| {
         let device = untested(Settings::default());
-        passes(
-            &device,
-            &["matmul/Q4_K/Weights/ x17", "matmul/F16/Weights/67x37x19", "chain/feed_forward/Q8_0/Reused/21"],
-        );
-        let used = compiled(&device).into_iter().find(|kernel| kernel.template == Template::Matrices);
-        assert!(used.is_some() || native::IS_METAL);
-        // lavapipe has none of 16 by 16.
-        used.inspect(|kernel| drop(validated(&with_matrices(kernel, 16))));
+        let filters = [
+            "matmul/F16/Weights/67x37x19",
+            "matmul_id/Q4_0/skipped_slots/40",
+            "attention/Q8_0/latent/20_heads",
+            "attention/F16/softcap_and_sinks/35",
+        ];
+        passes(&device, &filters);
+        assert_translate(&device);
+        #[cfg(not(target_vendor = "apple"))]
+        super::translation::assert_valid_with_other_shapes(&device);
+    });
+}
+
+#[test]
+#[cfg(not(target_vendor = "apple"))]
+fn matrices_that_are_reshaped_after_parsing_run() {
+    on_device(|| {
+        let disguise = Disguise { misspells_matrices: true, ..Disguise::default() };
+        let device = untested(Settings { disguise, ..Settings::default() });
+        passes(&device, &["matmul/F16/Weights/67x37x19"]);
+        assert!(compiled(&device).iter().any(|kernel| kernel.matrices.is_some_and(|own| own.is_reshaped())));
     });
 }
 
@@ -265,10 +281,21 @@ fn tokens_beyond_f16_are_scaled_and_their_neighbours_are_not() {
 }
 
 #[test]
+fn queries_beyond_f16_are_scaled() {
+    on_device(|| {
+        let cache = |magnitude| random(DType::F16, &[64, 70], magnitude);
+        let inputs = [random(DType::F32, &[64, 20], 1e6), cache(1.0), cache(2.0)];
+        let (op, output) =
+            (Op::Attention { scale: 3e-7, softcap: 0.0 }, Layout::new(DType::F32, &[64, 1, 20]).unwrap());
+        assert_like_reference(&untested(Settings::default()), op, &inputs, output, 5e-3);
+    });
+}
+
+#[test]
 fn a_device_whose_matrices_are_wrong_does_without_them() {
     on_device(|| {
         // Groups then have too few subgroups to fill a tile.
-        let disguise = Disguise { widest_subgroup: Some(2), ..Disguise::default() };
+        let disguise = Disguise { matrix_workers: Some(32), ..Disguise::default() };
         let device = device(Settings { disguise, ..Settings::default() });
         assert!(own(&device).gpu.card.offered.matrices.is_some() || native::IS_METAL);
         assert_eq!(own(&device).abilities().unwrap().matrices, None);

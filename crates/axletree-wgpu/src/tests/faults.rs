@@ -153,6 +153,24 @@ fn odd_ranges_pass_through_staging_on_a_card_that_wraps_nothing() {
 }
 
 #[test]
+#[cfg(not(target_vendor = "apple"))]
+fn a_buffer_from_another_heap_starts_as_zeros_and_holds_what_is_written() {
+    use crate::context::{READABLE, TENSORS, describe_buffer};
+    on_device(|| {
+        let context = context(&device(plain()));
+        // The second may get the memory that the first has written.
+        for _ in 0..2 {
+            let spilled = context.spilled(&describe_buffer(4096, TENSORS)).unwrap().unwrap();
+            context.checked(|| context.queue.write_buffer(&spilled, 2048, &[7; 2048])).unwrap();
+            let copy = context.buffer(4096, READABLE).unwrap();
+            let copying = context.submit(|encoder| encoder.copy_buffer_to_buffer(&spilled, 0, &copy, 0, 4096));
+            let bytes = context.read_back(&copy, 4096, &copying.unwrap(), <[u8]>::to_vec).unwrap();
+            assert_eq!(bytes, [[0; 2048], [7; 2048]].concat());
+        }
+    });
+}
+
+#[test]
 fn a_lost_device_is_an_error_and_reopening_recovers() {
     on_device(|| {
         let device = device(plain());

@@ -3,20 +3,25 @@
 mod conformance;
 mod discovery;
 mod faults;
+mod fusion;
 mod model;
+mod pacing;
+mod translation;
 
 use std::path::PathBuf;
 use std::process::Command;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 
+use axletree_conformance::Suite;
 use axletree_core::{Device, Registry};
 use axletree_cpu::CpuBackend;
 
 use crate::card::Card;
 use crate::context::Context;
+use crate::pace::Pace;
 use crate::settings::Settings;
-use crate::{WgpuBackend, WgpuDevice, native};
+use crate::{WgpuBackend, WgpuDevice, lock, native};
 
 /// Buffers added to residency, less those removed.
 pub(crate) static RESIDENT: AtomicUsize = AtomicUsize::new(0);
@@ -29,7 +34,11 @@ pub(crate) struct Disguise {
     total_memory: Option<u64>,
     max_buffer: Option<usize>,
     max_binding: Option<usize>,
-    widest_subgroup: Option<u32>,
+    matrix_workers: Option<u32>,
+    /// Spells matrices with the wrong size, so that they must be reshaped as those that are not square are.
+    misspells_matrices: bool,
+    integer_dots: Option<bool>,
+    pace: Option<Pace>,
     cannot_wrap: bool,
 }
 
@@ -40,8 +49,11 @@ impl Disguise {
         card.facts.page = card.facts.page.filter(|_| !self.cannot_wrap);
         card.max_buffer = self.max_buffer.unwrap_or(card.max_buffer);
         card.max_binding = self.max_binding.unwrap_or(card.max_binding);
-        if let (Some(matrices), Some(width)) = (&mut card.offered.matrices, self.widest_subgroup) {
-            matrices.widest_subgroup = width;
+        card.pace = self.pace.unwrap_or(card.pace);
+        card.offered.integer_dots = self.integer_dots.unwrap_or(card.offered.integer_dots);
+        if let Some(matrices) = &mut card.offered.matrices {
+            matrices.workers = self.matrix_workers.unwrap_or(matrices.workers);
+            matrices.side = if self.misspells_matrices { 16 } else { matrices.side };
         }
         card
     }
@@ -66,6 +78,32 @@ fn registry(settings: Settings) -> Registry {
 
 fn device(settings: Settings) -> Device {
     registry(settings).device(&name(0)).unwrap()
+}
+
+/// The device as it is offered, so that the self-test hides no fault.
+fn untested(settings: Settings) -> Device {
+    let device = device(settings);
+    own(&device).trying(own(&device).gpu.card.offered).unwrap()
+}
+
+#[track_caller]
+fn passes(device: &Device, filters: &[&str]) {
+    let run = |filter: &&str| {
+        let report = Suite::new().filter(filter).run(device);
+        assert!(report.is_ok() && report.passed() > 0, "{filter}: {report}");
+        report.passed()
+    };
+    let passed: usize = filters.iter().map(run).sum();
+    println!("{passed} cases passed on {:?}", device.info().features);
+}
+
+/// The dispatches that `work` makes, without those that end command buffers, and the count of those.
+fn dispatches(device: &Device, work: impl FnOnce()) -> (usize, usize) {
+    let context = context(device);
+    lock(&context.batch_lens).clear();
+    work();
+    let lens = lock(&context.batch_lens);
+    (lens.iter().sum(), lens.len())
 }
 
 fn own(device: &Device) -> &WgpuDevice {

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use axletree_core::{DType, ErrorKind, Registry};
 use axletree_llm::{Context, ModelFile, ModelOptions, Placement, SplitMode};
 
-use super::{Disguise, assert_mentions, context, in_child, name, on_device, plain, registry, tools};
+use super::{Disguise, assert_mentions, context, dispatches, in_child, name, on_device, plain, registry, tools};
 use crate::settings::Settings;
 
 const LAYERS: usize = 4;
@@ -71,19 +71,17 @@ fn a_model_larger_than_a_buffer_runs_and_a_tensor_larger_than_one_goes_to_the_cp
 }
 
 #[test]
-fn a_token_takes_eleven_dispatches_a_layer_and_the_memory_that_was_planned() {
+fn a_token_takes_seven_dispatches_a_layer_and_the_memory_that_was_planned() {
     on_device(|| {
         let registry = registry(plain());
+        let device = registry.device(&name(0)).unwrap();
         let placement = place(&registry, DType::Q8_0, &on(&[&name(0)]));
         let planned = placement.devices()[0].total();
         let mut model = placement.load().unwrap().context().unwrap();
         model.eval(&[1; 60]).unwrap();
-        model.set_profiling(true);
-        model.eval(&[1]).unwrap();
-        let kernels = model.take_events().into_iter().filter(|event| event.name != "transfer");
-        // The others are three lookups, the last norm and the output.
-        assert_eq!(kernels.count(), 11 * LAYERS + 5);
-        let used = context(&registry.device(&name(0)).unwrap()).used.load(Relaxed);
+        // The others are three lookups, and the output with its norm.
+        assert_eq!(dispatches(&device, || _ = model.eval(&[1]).unwrap()).0, 7 * LAYERS + 4);
+        let used = context(&device).used.load(Relaxed);
         assert!((planned / 2..=planned).contains(&used), "{used} of {planned}");
     });
 }
