@@ -12,16 +12,32 @@
 #define SPLIT_DEPTH 4
 #endif
 
-// Eight values of an aligned F16 cache, kept packed until they are used.
+// The ways to hold eight values of a cache. All the reads of a round come first, and then each is settled.
+
+// Of an aligned F16 cache, kept packed until they are used.
 struct PackedEight {
     Words words;
     DEVICE void read(const View& view, u64 row, u32 i, bool wanted) {
         words = wanted && i < view.shape[0] ? load<Words>(row + 2 * i) : Words{};
     }
+    DEVICE void settle(const View&, u32) {}
     DEVICE float operator[](int i) const { return from_f16(words.at[i / 2] >> i % 2 * 16); }
 };
 
-struct AnyEight {
+// Of that, or of a quantized one.
+struct PackedOrBlockEight : PackedEight {
+    BlockEight block;
+    DEVICE void read(const View& view, u64 row, u32 i, bool wanted) {
+        block.read(view, row, i, wanted && view.type != TYPE_F16);
+        PackedEight::read(view, row, i, wanted && view.type == TYPE_F16);
+    }
+    DEVICE void settle(const View& view, u32 i) {
+        if (view.type != TYPE_F16) words = block.halves(view, i);
+    }
+};
+
+// Of floats with any strides.
+struct FloatEight {
     Quad quads[2];
     DEVICE void read(const View& view, u64 row, u32 i, bool wanted) {
 #pragma unroll
@@ -31,28 +47,28 @@ struct AnyEight {
     DEVICE float operator[](int i) const { return quads[i / 4].at[i % 4]; }
 };
 
-// Four sums weighted by exp(score - largest), and the total of the weights.
-struct Partial {
-    Quad sums;
-    float largest, total;
-
-    DEVICE void merge(Quad other, Pair weights) {
-        float both = fmaxf(largest, weights.at[0]), own = __expf(largest - both), theirs = __expf(weights.at[0] - both);
+struct AnyEight : FloatEight {
+    DEVICE void read(const View& view, u64 row, u32 i, bool wanted) {
+        if (!is_in_blocks(view)) return FloatEight::read(view, row, i, wanted);
+        BlockEight block;
+        block.read(view, row, i, wanted);
+        const PackedEight packed = {block.halves(view, i)};
 #pragma unroll
-        for (int i = 0; i < 4; i++) sums.at[i] = sums.at[i] * own + other.at[i] * theirs;
-        total = total * own + weights.at[1] * theirs;
-        largest = both;
+        for (int j = 0; j < 8; j++) quads[j / 4].at[j % 4] = packed[j];
     }
+    DEVICE void settle(const View&, u32) {}
 };
 
-template <class Eight, int DEPTH>
+// A thread holds EIGHTS times eight values of each of DEPTH keys, for HEADS heads.
+template <class Eight, int DEPTH, int HEADS = SPLIT_HEADS, int EIGHTS = 1>
 DEVICE void attend_split(const Attention& p) {
-    __shared__ Quad team_sums[SPLIT_HEADS][2 * SPLIT_THREADS];
-    __shared__ Pair team_weights[SPLIT_HEADS][SPLIT_THREADS / 4];
+    __shared__ Quad team_sums[HEADS][2 * EIGHTS * SPLIT_THREADS];
+    __shared__ Pair team_weights[HEADS][SPLIT_THREADS / 4];
     await_inputs();
     u32 lanes = 4;
-    while (8 * lanes < p.k.shape[0] || 8 * lanes < p.v.shape[0]) lanes *= 2;
-    const u32 teams = SPLIT_THREADS / lanes, team = threadIdx.x / lanes, first_value = threadIdx.x % lanes * 8;
+    while (8 * EIGHTS * lanes < p.k.shape[0] || 8 * EIGHTS * lanes < p.v.shape[0]) lanes *= 2;
+    const u32 teams = SPLIT_THREADS / lanes, team = threadIdx.x / lanes;
+    auto start_of = [&](int eight) { return 8 * (eight * lanes + threadIdx.x % lanes); };
     const u32 sharers = p.q.shape[2] / p.k.shape[2], chunks = div_ceil(sharers, p.heads_per_block);
     const u32 first_sharer = blockIdx.x % chunks * p.heads_per_block,
               heads = smaller(p.heads_per_block, sharers - first_sharer);
@@ -63,35 +79,48 @@ DEVICE void attend_split(const Attention& p) {
     const u64 mask = p.mask.address ? p.mask.repeated_row({token, first_head, batch}) : 0;
     auto bias_of = [&](u32 key) { return key >= end ? MASKED : mask ? p.mask.get(mask, key) : 0.0f; };
 
-    float next_bias[DEPTH], largest[SPLIT_HEADS], total[SPLIT_HEADS] = {}, sums[SPLIT_HEADS][8] = {};
-    AnyEight q[SPLIT_HEADS];
+    float next_bias[DEPTH], largest[HEADS], total[HEADS] = {}, sums[HEADS][8 * EIGHTS] = {};
+    FloatEight q[HEADS][EIGHTS];
 #pragma unroll
     for (int step = 0; step < DEPTH; step++) next_bias[step] = bias_of(start + step * teams + team);
 #pragma unroll
-    for (int head = 0; head < SPLIT_HEADS; head++) {
-        q[head].read(p.q, p.q.row(token, first_head + head, batch), first_value, head < heads);
+    for (int head = 0; head < HEADS; head++) {
+#pragma unroll
+        for (int i = 0; i < EIGHTS; i++)
+            q[head][i].read(p.q.of_f32(), p.q.row(token, first_head + head, batch), start_of(i), head < heads);
         largest[head] = LOWEST;
     }
 
     for (u32 first_key = start; first_key < end; first_key += DEPTH * teams) {
-        Eight k[DEPTH], v[DEPTH];
+        Eight k[DEPTH][EIGHTS], v[DEPTH][EIGHTS];
         float bias[DEPTH], seen = MASKED;
 #pragma unroll
         for (int step = 0; step < DEPTH; step++) {
             u32 key = first_key + step * teams + team;
             bias[step] = next_bias[step];
-            k[step].read(p.k, keys + key * p.k.strides[1], first_value, bias[step] != MASKED);
-            v[step].read(p.v, values + key * p.v.strides[1], first_value, bias[step] != MASKED);
+#pragma unroll
+            for (int i = 0; i < EIGHTS; i++) {
+                k[step][i].read(p.k, keys + key * p.k.strides[1], start_of(i), bias[step] != MASKED);
+                v[step][i].read(p.v, values + key * p.v.strides[1], start_of(i), bias[step] != MASKED);
+            }
             next_bias[step] = bias_of(key + DEPTH * teams);
             if (bias[step] != MASKED) seen = 0.0f;
         }
         if (across_lanes(seen, WARP, Largest()) == MASKED) continue;
 #pragma unroll
-        for (int head = 0; head < SPLIT_HEADS; head++) {
+        for (int i = 0; i < DEPTH * EIGHTS; i++) {
+            k[i / EIGHTS][i % EIGHTS].settle(p.k, start_of(i % EIGHTS));
+            v[i / EIGHTS][i % EIGHTS].settle(p.v, start_of(i % EIGHTS));
+        }
+#pragma unroll
+        for (int head = 0; head < HEADS; head++) {
             if (head >= heads) break;
             float scores[DEPTH] = {}, top = largest[head];
 #pragma unroll
-            for (int i = 0; i < 8 * DEPTH; i++) scores[i / 8] += q[head][i % 8] * k[i / 8][i % 8];
+            for (int i = 0; i < 8 * EIGHTS * DEPTH; i++) {
+                const int step = i / (8 * EIGHTS), eight = i / 8 % EIGHTS;
+                scores[step] += q[head][eight][i % 8] * k[step][eight][i % 8];
+            }
             for (u32 distance = 1; distance < lanes; distance *= 2) {
 #pragma unroll
                 for (int step = 0; step < DEPTH; step++) scores[step] += exchange(scores[step], distance);
@@ -105,65 +134,55 @@ DEVICE void attend_split(const Attention& p) {
             largest[head] = top;
             total[head] *= shrink;
 #pragma unroll
-            for (int i = 0; i < 8; i++) sums[head][i] *= shrink;
+            for (int i = 0; i < 8 * EIGHTS; i++) sums[head][i] *= shrink;
 #pragma unroll
             for (int step = 0; step < DEPTH; step++) {
                 float weight = __expf(scores[step] - top);
                 total[head] += weight;
 #pragma unroll
-                for (int i = 0; i < 8; i++) sums[head][i] += weight * v[step][i];
+                for (int i = 0; i < 8 * EIGHTS; i++) sums[head][i] += weight * v[step][i / 8][i % 8];
             }
         }
     }
 
 #pragma unroll
-    for (int head = 0; head < SPLIT_HEADS; head++) {
+    for (int head = 0; head < HEADS; head++) {
 #pragma unroll
-        for (int i = 0; i < 8; i++) team_sums[head][2 * threadIdx.x + i / 4].at[i % 4] = sums[head][i];
-        if (first_value == 0) team_weights[head][team] = {{largest[head], total[head]}};
+        for (int i = 0; i < 8 * EIGHTS; i++)
+            team_sums[head][2 * EIGHTS * lanes * team + start_of(i / 8) / 4 + i / 4 % 2].at[i % 4] = sums[head][i];
+        if (threadIdx.x % lanes == 0) team_weights[head][team] = {{largest[head], total[head]}};
     }
     __syncthreads();
 
     const u32 quads = div_ceil(p.v.shape[0], 4), splits = gridDim.y;
     // A split's record for one head: its quads, and then its weights.
     auto record = [&](u32 head, u32 split) {
-        return p.scratch + 16ull * (quads + 1) * ((blockIdx.x * SPLIT_HEADS + head) * splits + split);
-    };
-    auto finish = [&](u32 head, u32 quad, Partial merged) {
-        float factor = p.final_factor(first_head + head, merged.largest, merged.total);
-#pragma unroll
-        for (int i = 0; i < 4; i++) merged.sums.at[i] *= factor;
-        p.out.set_quad(p.out.row(first_head + head, token, batch), 4 * quad, merged.sums);
+        return p.partials + 16ull * (quads + 1) * ((blockIdx.x * SPLIT_HEADS + head) * splits + split);
     };
     for (u32 item = threadIdx.x; item < heads * quads; item += SPLIT_THREADS) {
         u32 head = item / quads, quad = item % quads;
         Partial merged = {{}, LOWEST, 0.0f};
         for (u32 other = 0; other < teams; other++)
-            merged.merge(team_sums[head][2 * other * lanes + quad], team_weights[head][other]);
+            merged.merge(team_sums[head][2 * EIGHTS * lanes * other + quad], team_weights[head][other]);
         if (splits == 1) {
-            finish(head, quad, merged);
+            merged.finish(p, {first_head + head, token, batch}, quad);
         } else {
             store<Quad>(record(head, blockIdx.y) + 16 * quad, merged.sums);
             if (quad == 0) store<Pair>(record(head, blockIdx.y) + 16 * quads, {{merged.largest, merged.total}});
         }
     }
-    if (splits == 1) return;
-
-    __threadfence();
-    __syncthreads();
-    // The count wraps to zero with the last split, ready for the next launch.
-    bool is_last = threadIdx.x == 0 && atomicInc(pointer<u32>(p.counters + 4 * blockIdx.x), splits - 1) == splits - 1;
-    __threadfence();
-    if (!__syncthreads_or(is_last)) return;
+    if (splits == 1 || !is_last_split(p.counters)) return;
     for (u32 item = threadIdx.x; item < heads * quads; item += SPLIT_THREADS) {
         u32 head = item / quads, quad = item % quads;
         Partial merged = {{}, LOWEST, 0.0f};
 #pragma unroll 8
         for (u32 split = 0; split < splits; split++)
             merged.merge(load<Quad>(record(head, split) + 16 * quad), load<Pair>(record(head, split) + 16 * quads));
-        finish(head, quad, merged);
+        merged.finish(p, {first_head + head, token, batch}, quad);
     }
 }
 
 KERNEL(attend_split_f16, SPLIT_THREADS, Attention) { attend_split<PackedEight, SPLIT_DEPTH>(p); }
-KERNEL(attend_split_any, SPLIT_THREADS, Attention) { attend_split<AnyEight, 1>(p); }
+LARGE_KERNEL(attend_split_blocks, SPLIT_THREADS, Attention) { attend_split<PackedOrBlockEight, SPLIT_DEPTH>(p); }
+LARGE_KERNEL(attend_split_any, SPLIT_THREADS, Attention) { attend_split<AnyEight, 1>(p); }
+LARGE_KERNEL(attend_split_wide, SPLIT_THREADS, Attention) { attend_split<AnyEight, 1, 2, 3>(p); }

@@ -29,10 +29,19 @@ KERNEL(map_values, 256, Map) {
     p.out.set_quad(p.out.row(at), i, a);
 }
 
-// Copies values in order into any shape, or else the rows that the ids name. A thread takes a value, or a
-// block, which the shapes then count.
-KERNEL(move_values, 256, Indexed) {
+// A thread takes a value. Any `b` has the shape of `a`.
+KERNEL(map_rare, 256, Map) {
     await_inputs();
+    u32 i = thread_index() % p.a.shape[0];
+    if (thread_index() / p.a.shape[0] >= p.a.rows()) return;
+    Index at = p.a.index(thread_index() / p.a.shape[0]);
+    float a = p.a.get(p.a.row(at), i), b = p.b.address ? p.b.get(p.b.row(at), i) : 1.0f;
+    p.out.set(p.out.row(at), i, p.function.rare(a, b, i));
+}
+
+// Copies values in order into any shape, or else the rows that the ids name. A thread takes a value, a block or 16
+// bytes, which the shapes then count.
+DEVICE void move_one(const Indexed& p) {
     u32 to = thread_index() % p.out.shape[0], from = thread_index() % p.x.shape[0];
     if (thread_index() / p.out.shape[0] >= p.out.rows()) return;
     Index at = p.out.index(thread_index() / p.out.shape[0]);
@@ -47,10 +56,25 @@ KERNEL(move_values, 256, Indexed) {
     if (p.x.type != p.out.type) return p.out.set(target, to, p.x.get(source, from));
     source += from * p.x.strides[0];
     target += to * p.out.strides[0];
-    if (p.size == 4) store(target, load<u32>(source));
+    if (p.size == 16) store(target, load<Words>(source));
+    else if (p.size == 4) store(target, load<u32>(source));
     else if (p.size == 2) store(target, load<u16>(source));
     else
         for (u32 i = 0; i < p.size; i++) store(target + i, load<u8>(source + i));
+}
+
+KERNEL(move_values, 256, Indexed) {
+    await_inputs();
+    move_one(p);
+}
+
+struct Concat {
+    Indexed parts[2];
+};
+
+KERNEL(concat, 256, Concat) {
+    await_inputs();
+    if (p.parts[blockIdx.y].x.shape[0]) move_one(p.parts[blockIdx.y]);
 }
 
 struct AddId {

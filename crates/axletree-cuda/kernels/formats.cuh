@@ -6,6 +6,10 @@
 #pragma once
 #include "view.cuh"
 
+// A kernel's name ends in its format's.
+#define JOIN(kernel, format) kernel##_##format
+#define NAMED(kernel, format) JOIN(kernel, format)
+
 // Each value is `code * scale + bias`.
 struct Unit {
     Words codes[2];
@@ -33,18 +37,29 @@ struct Planar {
     }
 };
 
-// A block as files store it, at any address.
+// A block as files store it, at any address. Wide fields are cut from the aligned words that they touch.
 struct Packed {
     u64 address;
 
     template <class T, int START, int LEN = sizeof(T)>
     DEVICE T get(u32 offset = 0) const {
-        u32 words[(sizeof(T) + 3) / 4] = {};
+        const u64 first = address + START + offset;
+        if constexpr (sizeof(T) == 1) {
+            return load<u8>(first);
+        } else if constexpr (sizeof(T) == 2) {
+            return load<u8>(first) | load<u8>(first + 1) << 8;
+        } else {
+            constexpr int COUNT = sizeof(T) / 4;
+            u32 words[COUNT + 1], shift = (u32)first % 4 * 8;
 #pragma unroll
-        for (u32 i = 0; i < sizeof(T); i++) words[i / 4] |= (u32)load<u8>(address + START + offset + i) << i % 4 * 8;
-        if constexpr (sizeof(T) == 16) return {{words[0], words[1], words[2], words[3]}};
-        else if constexpr (sizeof(T) == 8) return {{words[0], words[1]}};
-        else return (T)words[0];
+            for (int i = 0; i < COUNT; i++) words[i] = load<u32>((first & ~3ull) + 4 * i);
+            words[COUNT] = load<u32>((first + sizeof(T) - 1) & ~3ull);
+#pragma unroll
+            for (int i = 0; i < COUNT; i++) words[i] = __funnelshift_r(words[i], words[i + 1], shift);
+            if constexpr (COUNT == 4) return {{words[0], words[1], words[2], words[3]}};
+            else if constexpr (COUNT == 2) return {{words[0], words[1]}};
+            else return words[0];
+        }
     }
     template <int START, int LEN = 16>
     DEVICE Words get_common(u32 offset = 0) const {
@@ -65,11 +80,14 @@ DEVICE Words with_high_bits(Words low, Words high, u32 shift) {
     return low;
 }
 
+// One byte for each of the low four bits.
+DEVICE u32 spread_four(u32 bits) { return (bits & 15) * 0x00204081u & 0x01010101u; }
+
 // One byte for each of the low 16 bits.
 DEVICE Words spread_bits(u32 bits) {
     Words bytes;
 #pragma unroll
-    for (int i = 0; i < 4; i++) bytes.at[i] = (bits >> 4 * i & 15) * 0x00204081u & 0x01010101u;
+    for (int i = 0; i < 4; i++) bytes.at[i] = spread_four(bits >> 4 * i);
     return bytes;
 }
 
@@ -85,13 +103,15 @@ DEVICE Unit look_up(Words nibbles, Words table, float scale) {
         u32 levels[2];
 #pragma unroll
         for (int half = 0; half < 2; half++) {
-            u32 four = nibbles.at[i] >> 16 * half;
-            u32 low = __byte_perm(table.at[0], table.at[1], four & 0x7777);
-            u32 high = __byte_perm(table.at[2], table.at[3], four & 0x7777);
-            levels[half] = __byte_perm(low, high, 0x3210 | (four & 0x8888) >> 1);
+            // With a byte for each selector a lookup takes the four codes of one run, and otherwise two of each.
+            const u32 ones = HAS_BYTE_SELECTORS ? 0x01010101 : 0x1111, order = HAS_BYTE_SELECTORS ? 0x03020100 : 0x3210;
+            u32 four = nibbles.at[i] >> (HAS_BYTE_SELECTORS ? 4 : 16) * half;
+            u32 low = permute(table.at[0], table.at[1], four & 7 * ones);
+            u32 high = permute(table.at[2], table.at[3], four & 7 * ones);
+            levels[half] = permute(low, high, order | (four & 8 * ones) >> 1);
         }
-        unit.codes[0].at[i] = __byte_perm(levels[0], levels[1], 0x6420);
-        unit.codes[1].at[i] = __byte_perm(levels[0], levels[1], 0x7531);
+        unit.codes[0].at[i] = HAS_BYTE_SELECTORS ? levels[0] : permute(levels[0], levels[1], 0x6420);
+        unit.codes[1].at[i] = HAS_BYTE_SELECTORS ? levels[1] : permute(levels[0], levels[1], 0x7531);
     }
     return unit;
 }
@@ -104,6 +124,10 @@ template <int BYTES_, int UNITS_, int GAP_, bool BIASED_>
 struct Blocks {
     static constexpr bool QUANTIZED = true, BIASED = BIASED_;
     static constexpr int BYTES = BYTES_, UNITS = UNITS_, GAP = GAP_, UNIT_VALUES = 32;
+    // The neighbours that share a scale.
+    static constexpr int GROUP = 32;
+    // If set, the bias is always minus this many times the scale, so it can be taken from the codes instead.
+    static constexpr int CENTRE = 0;
     // Counts runs from the start of the row, or of any block before the unit.
     static DEVICE u32 run(u32 unit, u32 half) { return unit / GAP * 2 * GAP + unit % GAP + half * GAP; }
 };
@@ -127,7 +151,7 @@ struct Q8_0 : Blocks<34, 1, 1, false> {
 // Q4_0, Q4_1, Q5_0 and Q5_1.
 template <int BITS, bool MINIMUM>
 struct Nibbles : Blocks<2 + 2 * MINIMUM + 4 * BITS, 1, 1, true> {
-    static constexpr int HEADER = 2 + 2 * MINIMUM;
+    static constexpr int HEADER = 2 + 2 * MINIMUM, CENTRE = MINIMUM ? 0 : 1 << (BITS - 1);
     struct Raw {
         Words low;
         u32 header, fifth;
@@ -143,7 +167,7 @@ struct Nibbles : Blocks<2 + 2 * MINIMUM + 4 * BITS, 1, 1, true> {
         float scale = from_f16(raw.header);
         return uniform(with_high_bits(bit_field(raw.low, 0, 4), spread_bits(raw.fifth), 4),
                        with_high_bits(bit_field(raw.low, 4, 4), spread_bits(raw.fifth >> 16), 4), scale,
-                       MINIMUM ? from_f16(raw.header >> 16) : scale * -(float)(1 << (BITS - 1)));
+                       MINIMUM ? from_f16(raw.header >> 16) : scale * -(float)CENTRE);
     }
 };
 typedef Nibbles<4, false> Q4_0;
@@ -189,11 +213,12 @@ struct IQ4_XS : Blocks<136, 8, 1, false> {
 template <int BITS>
 struct Minimums : Blocks<16 + 32 * BITS, 8, 2, true> {
     struct Raw {
-        Words low, header, fifth;
+        // The low four bits, and then any fifth.
+        Words codes[BITS - 3], header;
     };
     READ(block, unit) {
-        Raw raw = {block.template get<Words, 16 + 32 * (BITS - 4), 128>(16 * unit), block.template get_common<0>(), {}};
-        if constexpr (BITS == 5) raw.fifth = block.template get_common<16, 32>(unit % 2 * 16);
+        Raw raw = {{block.template get<Words, 16 + 32 * (BITS - 4), 128>(16 * unit)}, block.template get_common<0>()};
+        if constexpr (BITS == 5) raw.codes[1] = block.template get_common<16, 32>(unit % 2 * 16);
         return raw;
     }
     UNPACK(raw, unit) {
@@ -206,7 +231,9 @@ struct Minimums : Blocks<16 + 32 * BITS, 8, 2, true> {
 #pragma unroll
         for (u32 half = 0; half < 2; half++) {
             u32 group = (unit & 6) + half;
-            result.codes[half] = with_high_bits(bit_field(raw.low, 4 * half, 4), bit_field(raw.fifth, group, 1), 4);
+            result.codes[half] = bit_field(raw.codes[0], 4 * half, 4);
+            if constexpr (BITS == 5)
+                result.codes[half] = with_high_bits(result.codes[half], bit_field(raw.codes[1], group, 1), 4);
             result.scale[half] = scale * (float)(scales >> group % 4 * 8 & 63);
             result.bias[half] = minimum * (float)(minimums >> group % 4 * 8 & 63);
         }
@@ -215,12 +242,14 @@ struct Minimums : Blocks<16 + 32 * BITS, 8, 2, true> {
 };
 typedef Minimums<4> Q4_K;
 typedef Minimums<5> Q5_K;
+static_assert(sizeof(Q4_K::Raw) == 32, "any more would halve what the matrix-vector kernel has in flight");
 
 // Q2_K, Q3_K and Q6_K keep four runs of 2-bit codes in each 16 bytes of one field.
 DEVICE u32 two_bit_offset(u32 unit) { return unit / 4 * 32 + unit % 2 * 16; }
 DEVICE Words two_bits(Words bytes, u32 unit, u32 half) { return bit_field(bytes, (unit & 2) + 4 * half, 2); }
 
 struct Q2_K : Blocks<84, 8, 4, true> {
+    static constexpr int GROUP = 16;
     struct Raw {
         Words codes;
         Pack<u32, 2> groups;
@@ -244,6 +273,7 @@ struct Q2_K : Blocks<84, 8, 4, true> {
 };
 
 struct Q3_K : Blocks<110, 8, 4, true> {
+    static constexpr int GROUP = 16, CENTRE = 4;
     struct Raw {
         Words low, third;
         Pack<u32, 2> low_scales;
@@ -263,13 +293,14 @@ struct Q3_K : Blocks<110, 8, 4, true> {
                        (raw.high_scales >> (byte + group / 4 * 2) & 3) << 4;
             result.codes[half] = with_high_bits(two_bits(raw.low, unit, half), bit_field(raw.third, group / 2, 1), 2);
             result.scale[half] = from_f16(raw.scale) * (float)(code - 32);
-            result.bias[half] = -4.0f * result.scale[half];
+            result.bias[half] = -CENTRE * result.scale[half];
         }
         return result;
     }
 };
 
 struct Q6_K : Blocks<210, 8, 4, true> {
+    static constexpr int GROUP = 16, CENTRE = 32;
     struct Raw {
         Words low, high;
         Pack<u32, 2> groups;
@@ -285,7 +316,7 @@ struct Q6_K : Blocks<210, 8, 4, true> {
         for (u32 half = 0; half < 2; half++) {
             result.codes[half] = with_high_bits(bit_field(raw.low, 4 * half, 4), two_bits(raw.high, unit, half), 4);
             result.scale[half] = from_f16(raw.scale) * (float)(signed char)(raw.groups.at[half] >> unit % 4 * 8);
-            result.bias[half] = -32.0f * result.scale[half];
+            result.bias[half] = -CENTRE * result.scale[half];
         }
         return result;
     }

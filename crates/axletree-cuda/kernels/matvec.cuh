@@ -2,7 +2,7 @@
 //
 // The grid has about one block for each multiprocessor. A block first asks for weights, and while they travel it
 // rounds the vectors to 8 bits into shared memory. Each warp then walks pairs of rows. One launch can take the norm
-// before the product, three matrices that share the vectors, and the addition or gate after it.
+// before the product, three matrices that share the vectors, and the additions and the gate after it.
 #pragma once
 #include "formats.cuh"
 #include "functions.cuh"
@@ -20,6 +20,7 @@ struct Product {
     u64 weights;
     // The blocks in a plane of repacked weights, and from one row to the next.
     u64 capacity, row_blocks;
+    // With ids, the addend has a row for each expert.
     View out, addend;
 };
 
@@ -71,9 +72,7 @@ struct Staged {
             int sum = 0;
 #pragma unroll
             for (int i = 0; i < 16; i++) {
-                // Adding 1.5 * 2^23 leaves the nearest whole number in the low bits.
-                u32 code = __float_as_uint(fmaf(values[i / 4].at[i % 4], inverse, 12582912.0f)) & 255;
-                codes.at[i / 4] |= code << i % 4 * 8;
+                codes.at[i / 4] |= nearest_byte(values[i / 4].at[i % 4], inverse) << i % 4 * 8;
                 if (i % 4 == 3) sum = dot4(codes.at[i / 4], 0x01010101, sum);
             }
             runs[piece] = codes;
@@ -168,9 +167,13 @@ DEVICE void matvec(const Matvec& p) {
     if (p.ids.address) {
         u64 id = p.ids.id(p.ids.row(i3, 0, 0), i2);
         if (id == NO_EXPERT) {
-            const View& out = p.products[0].out;
-            for (u32 i = blockIdx.y * blockDim.x + threadIdx.x; i < out.shape[0]; i += gridDim.y * blockDim.x)
-                store<float>(out.row(0, i2, i3) + i * out.strides[0], 0.0f);
+#pragma unroll 1
+            for (u32 i = blockIdx.y * blockDim.x + threadIdx.x; i < 2 * pairs; i += gridDim.y * blockDim.x) {
+                Row row(p, i / 2, i % 2);
+                const View& out = p.products[row.product].out;
+                if (row.index < out.shape[0] && (p.gate.kind == SAME || i % 2 == 0))
+                    store<float>(out.row(0, i2, i3) + row.index * out.strides[0], 0.0f);
+            }
             return;
         }
         if (!check_index(id, p.matrices[0], p.status)) return;
@@ -241,11 +244,15 @@ DEVICE void matvec(const Matvec& p) {
         }
         Row row(p, finished, lane % 2);
         const Product& product = p.products[row.product];
-        if (own_column >= columns || row.index >= product.out.shape[0] || (p.gate.kind != SAME && lane % 2)) continue;
-        float result = p.gate.kind != SAME ? p.gate.gate(results[0], results[1]) : lane % 2 ? results[1] : results[0];
-        Index at = {first_column + own_column, i2, i3};
-        if (product.addend.address)
-            result += load<float>(product.addend.row(at) + row.index * product.addend.strides[0]);
-        store<float>(product.out.row(at) + row.index * product.out.strides[0], result);
+        const bool is_result = own_column < columns && row.index < product.out.shape[0];
+        const Index at = {first_column + own_column, i2, i3};
+        float result = lane % 2 ? results[1] : results[0];
+        if (is_result && product.addend.address) {
+            u64 addend = product.addend.row(p.ids.address ? Index{matrix, 0, 0} : at);
+            result += load<float>(addend + row.index * product.addend.strides[0]);
+        }
+        if (p.gate.kind != SAME) result = p.gate.gate(result, exchange(result, 1));
+        if (is_result && (p.gate.kind == SAME || lane % 2 == 0))
+            store<float>(product.out.row(at) + row.index * product.out.strides[0], result);
     }
 }

@@ -6,20 +6,6 @@
 
 #ifndef STAND_IN
 
-DEVICE u32 shared_address(const Words* at) { return (u32)__cvta_generic_to_shared(at); }
-
-// Starts to copy 16 bytes, or to write 16 zeros.
-DEVICE void copy_async(Words* to, u64 from, bool wanted) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
-                 "r"(wanted ? 16 : 0)
-                 : "memory");
-}
-DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-template <int UNFINISHED>
-DEVICE void await_copies() {
-    asm volatile("cp.async.wait_group %0;" ::"n"(UNFINISHED) : "memory");
-}
-
 // Loads four 8 by 8 matrices, whose rows lanes 8i to 8i + 7 point at.
 template <bool TRANSPOSE>
 DEVICE Words load_matrices(const Words* row) {
@@ -47,26 +33,45 @@ DEVICE void multiply_add(Quad& sums, const Words& a, u32 b0, u32 b1) {
     else MMA("bf16");
 }
 
+// Adds 16 rows of 32 signed bytes times 8 columns of them.
+DEVICE void multiply_add_bytes(Words& sums, const Words& a, u32 b0, u32 b1) {
+    asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+r"(sums.at[0]), "+r"(sums.at[1]), "+r"(sums.at[2]), "+r"(sums.at[3])
+        : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "r"(b0), "r"(b1));
+}
+
+// The same, 16 bytes deep.
+DEVICE void multiply_add_bytes(Words& sums, u32 a0, u32 a1, u32 b) {
+    asm("mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+        : "+r"(sums.at[0]), "+r"(sums.at[1]), "+r"(sums.at[2]), "+r"(sums.at[3])
+        : "r"(a0), "r"(a1), "r"(b));
+}
+
 #endif
 
-#define MMA_THREADS 128
-
 // Rows of 16-bit values in shared memory. Each row's 16-byte chunks are shuffled so that eight rows hit eight banks.
-template <int ROWS, int LEN>
+template <int ROWS, int LEN, int THREADS>
 struct Tile {
-    static constexpr int CHUNKS = LEN / 8, SIZE = ROWS * CHUNKS;
+    static constexpr int CHUNKS = LEN / 8, SIZE = ROWS * CHUNKS, ROUNDS = SIZE / THREADS;
     Words* chunks;
 
     DEVICE Words* at(u32 row, u32 chunk) const { return chunks + row * CHUNKS + (chunk ^ row % 8); }
 
+    // The chunk that this thread fills in a round.
+    static DEVICE u32 own_row(int round) {
+        return THREADS % CHUNKS ? (round * THREADS + threadIdx.x) / CHUNKS
+                                : round * (THREADS / CHUNKS) + threadIdx.x / CHUNKS;
+    }
+    static DEVICE u32 own_chunk(int round) { return (round * THREADS % CHUNKS + threadIdx.x) % CHUNKS; }
+
     // Starts to copy a part of the matrix at `base`, with zeros past its edges.
     DEVICE void request(const View& view, u64 base, u32 first_row, u32 first_value) const {
-        u32 chunk = threadIdx.x % CHUNKS, value = first_value + 8 * chunk;
 #pragma unroll
-        for (int round = 0; round < SIZE / MMA_THREADS; round++) {
-            u32 row = round * (MMA_THREADS / CHUNKS) + threadIdx.x / CHUNKS;
-            bool inside = first_row + row < view.shape[1] && value < view.shape[0];
-            copy_async(at(row, chunk), inside ? base + (first_row + row) * view.strides[1] + 2 * value : base, inside);
+        for (int round = 0; round < ROUNDS; round++) {
+            u32 row = first_row + own_row(round), value = first_value + 8 * own_chunk(round);
+            bool inside = row < view.shape[1] && value < view.shape[0];
+            copy_async(at(own_row(round), own_chunk(round)), inside ? base + row * view.strides[1] + 2 * value : base,
+                       inside);
         }
     }
 

@@ -24,6 +24,7 @@ typedef Pack<float, 2> Pair;
 #define LARGE_KERNEL(name, threads, Parameters) \
     extern "C" __global__ void __launch_bounds__(threads, 1) name(const Parameters p)
 #define DYNAMIC_SHARED(name) extern __shared__ Words name[]
+#define TABLE __device__ const
 
 #if defined(VENDOR_HIP)
 
@@ -32,6 +33,15 @@ DEVICE T* pointer(u64 address) {
     return (T*)(__attribute__((address_space(1))) T*)address;
 }
 DEVICE float exchange(float value, int lane_xor) { return __shfl_xor(value, lane_xor); }
+DEVICE void sync_warp() {
+    __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
+    __builtin_amdgcn_wave_barrier();
+    __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
+}
+
+// AMD's permutation has a byte for each selector. HIP's `__byte_perm` imitates NVIDIA's through scratch memory.
+#define HAS_BYTE_SELECTORS true
+DEVICE u32 permute(u32 low, u32 high, u32 selectors) { return __builtin_amdgcn_perm(high, low, selectors); }
 
 #else
 
@@ -47,6 +57,10 @@ DEVICE T* pointer(u64 address) {
 }
 #endif
 DEVICE float exchange(float value, int lane_xor) { return __shfl_xor_sync(0xffffffffu, value, lane_xor, WARP); }
+DEVICE void sync_warp() { __syncwarp(); }
+
+#define HAS_BYTE_SELECTORS false
+DEVICE u32 permute(u32 low, u32 high, u32 selectors) { return __byte_perm(low, high, selectors); }
 
 #endif
 
@@ -86,11 +100,12 @@ DEVICE int dot4(u32 a, u32 b, int sum) {
 #endif
 }
 
-// Loads bytes that nobody will want again, past the first-level cache.
+// Loads bytes that this block will not want again, past the first-level cache. The rest of their line comes as far as
+// the second.
 DEVICE Words load_once(u64 address) {
 #if defined(VENDOR_CUDA) && __CUDA_ARCH__ >= 800
     Words words;
-    asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+    asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(words.at[0]), "=r"(words.at[1]), "=r"(words.at[2]), "=r"(words.at[3])
                  : "l"(address));
     return words;
@@ -98,6 +113,35 @@ DEVICE Words load_once(u64 address) {
     return *pointer<Words>(address);
 #endif
 }
+
+#if defined(VENDOR_CUDA) && __CUDA_ARCH__ >= 800
+
+DEVICE u32 shared_address(const Words* at) { return (u32)__cvta_generic_to_shared(at); }
+
+// Starts to copy 16 bytes to shared memory, or to write 16 zeros.
+DEVICE void copy_async(Words* to, u64 from, bool wanted) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+                 "r"(wanted ? 16 : 0)
+                 : "memory");
+}
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int UNFINISHED>
+DEVICE void await_copies() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(UNFINISHED) : "memory");
+}
+
+#else
+
+DEVICE void copy_async(Words* to, u64 from, bool wanted) {
+    Words words = {};
+    if (wanted) words = *pointer<Words>(from);
+    *to = words;
+}
+DEVICE void commit_copies() {}
+template <int UNFINISHED>
+DEVICE void await_copies() {}
+
+#endif
 
 // With the `overlap` setting, a kernel starts before the one before it has ended. So every kernel calls this before it
 // touches anything but weights.

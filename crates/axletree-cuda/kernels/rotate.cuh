@@ -1,6 +1,6 @@
 // Rope and writes to a cache. One launch turns the queries, turns and stores the keys, and stores the values.
 #pragma once
-#include "view.cuh"
+#include "functions.cuh"
 
 // `x` is [values, heads, tokens, batches]. With `ids`, which is [tokens, heads, batches] and repeats, they name the
 // third index of `out`.
@@ -11,6 +11,15 @@ struct Rotation {
     u32 turning_pairs, halves;
     float magnitude;
     u32 heads_per_block;
+    // If a token has four positions: the pairs that each turns, and whether the first three take turns.
+    u32 sections[4], interleaves, padding;
+
+    DEVICE u32 section_of(u32 pair) const {
+        if (positions.shape[1] == 1) return 0;
+        const u32 all = sections[0] + sections[1] + sections[2] + sections[3], sector = all ? pair % all : 0;
+        if (interleaves) return sector / 3 < sections[sector % 3] ? sector % 3 : 3;
+        return (sector >= sections[0]) + (sector >= sections[0] + sections[1]) + (sector >= all - sections[3]);
+    }
 };
 
 struct Rotate {
@@ -41,11 +50,9 @@ KERNEL(rotate, 256, Rotate) {
         if (turns) {
             float frequency = load<float>(job.frequencies + 4 * pair);
             if (job.factors.address) frequency /= job.factors.get(job.factors.address, pair);
-            // In F32 the angle of a late position would keep few bits of its fraction.
-            double half_turns = (double)load<int>(job.positions.address + token * job.positions.strides[0]) *
-                                frequency * 0.31830988618379067;
-            float sine, cosine;
-            sincospif((float)(half_turns - 2.0 * rint(0.5 * half_turns)), &sine, &cosine);
+            int position = load<int>(job.positions.row(job.section_of(pair), 0, 0) + token * job.positions.strides[0]);
+            const Pair both = sine_and_cosine((double)position * frequency);
+            const float sine = both.at[0], cosine = both.at[1];
             float turned = (a * cosine - b * sine) * job.magnitude;
             b = (a * sine + b * cosine) * job.magnitude;
             a = turned;

@@ -9,7 +9,7 @@
 struct Rows {
     View x, other, sinks, out;
     float amount;
-    // Whether a norm takes the mean away, or a sort descends.
+    // A norm's kind, or whether a sort descends.
     u32 variant;
 };
 
@@ -26,22 +26,29 @@ KERNEL(sum_rows, 256, Rows) {
     if (threadIdx.x == 0) p.out.set(p.out.row(at), 0, sum);
 }
 
-DEVICE float norm_factor(const View& view, u64 row, float mean, float eps) {
+enum Norm : u32 { RMS_NORM, LAYER_NORM, L2_NORM };
+
+DEVICE float sum_of_squares(const View& view, u64 row, float mean) {
     float squares = 0.0f;
     EACH_QUAD (i, view) {
         Quad x = view.get_quad(row, i);
 #pragma unroll
         for (int j = 0; j < 4; j++) squares += i + j < view.shape[0] ? (x.at[j] - mean) * (x.at[j] - mean) : 0.0f;
     }
-    return rsqrtf(across_block(squares, Sum()) / (float)view.shape[0] + eps);
+    return across_block(squares, Sum());
+}
+
+DEVICE float norm_factor(const View& view, u64 row, float mean, float eps) {
+    return rsqrtf(sum_of_squares(view, row, mean) / (float)view.shape[0] + eps);
 }
 
 KERNEL(normalize, 256, Rows) {
     await_inputs();
     Index at = p.x.index(blockIdx.x);
     u64 row = p.x.row(at);
-    float mean = p.variant ? row_sum(p.x, row) / (float)p.x.shape[0] : 0.0f;
-    float factor = norm_factor(p.x, row, mean, p.amount);
+    float mean = p.variant == LAYER_NORM ? row_sum(p.x, row) / (float)p.x.shape[0] : 0.0f;
+    float factor = p.variant == L2_NORM ? 1.0f / fmaxf(sqrtf(sum_of_squares(p.x, row, 0.0f)), p.amount)
+                                        : norm_factor(p.x, row, mean, p.amount);
     EACH_QUAD (i, p.x) {
         Quad x = p.x.get_quad(row, i),
              weight = p.other.address ? p.other.get_quad(p.other.address, i) : Quad{{1, 1, 1, 1}};
@@ -65,20 +72,23 @@ KERNEL(softmax, 256, Rows) {
     EACH_VALUE (i, p.x) p.out.set(p.out.row(at), i, sum == 0.0f ? 0.0f : expf(logit(i) - largest) / sum);
 }
 
-// Each value counts those that come before it. The order is total even with NaNs, so each place is written once.
+// Orders values, and ties by their index. The order is total even with NaNs.
+DEVICE u64 sort_key(float value, u32 index, bool descends) {
+    // Adding zero makes the two zeros a tie.
+    u32 bits = __float_as_uint(value + 0.0f), ascending = bits >> 31 ? ~bits : bits | 0x80000000u;
+    return (u64)(descends ? ~ascending : ascending) << 32 | index;
+}
+
+// Each value counts those that come before it. The result may hold only the first places.
 KERNEL(argsort, 256, Rows) {
     await_inputs();
     Index at = p.x.index(blockIdx.x);
-    auto key = [&](u32 i) {
-        // Adding zero makes the two zeros a tie.
-        u32 bits = __float_as_uint(p.x.get(p.x.row(at), i) + 0.0f), ascending = bits >> 31 ? ~bits : bits | 0x80000000u;
-        return (u64)(p.variant ? ~ascending : ascending) << 32 | i;
-    };
+    auto key = [&](u32 i) { return sort_key(load<float>(p.x.row(at) + i * p.x.strides[0]), i, p.variant); };
     EACH_VALUE (i, p.x) {
         u64 own = key(i);
         u32 place = 0;
         for (u32 other = 0; other < p.x.shape[0]; other++) place += key(other) < own;
-        store<u32>(p.out.row(at) + place * p.out.strides[0], i);
+        if (place < p.out.shape[0]) store<u32>(p.out.row(at) + place * p.out.strides[0], i);
     }
 }
 
@@ -111,54 +121,4 @@ KERNEL(encode, 256, Indexed) {
         else
             for (u32 i = 0; i < 16; i++) store<u8>(block + 2 + i, nibble(i) | nibble(i + 16) << 4);
     }
-}
-
-struct Narrow {
-    View x, other, out;
-    // A float for each row.
-    u64 scales;
-    // Unless it is SAME, `other` is the gate's second input. Otherwise it is a weight for each column, if anything.
-    Function gate;
-    u32 normalizes;
-    float eps;
-    u32 padding;
-};
-
-// Writes the input of a dense product as F16 or BF16, after a norm or a gate. The rare row that is too large or small
-// for F16 is written again, divided by a power of two that `rescale` puts back into the results.
-KERNEL(narrow, 256, Narrow) {
-    await_inputs();
-    u64 row = p.x.row(blockIdx.x, 0, 0), other = p.other.address ? p.other.repeated_row({blockIdx.x, 0, 0}) : 0;
-    float factor = p.normalizes ? norm_factor(p.x, row, 0.0f, p.eps) : 1.0f, scale = 1.0f;
-    for (int attempt = 0; attempt < 2; attempt++) {
-        float largest = 0.0f, inverse = 1.0f / scale;
-        EACH_QUAD (i, p.x) {
-            Quad x = p.x.get_quad(row, i), second = other ? p.other.get_quad(other, i) : Quad{{1, 1, 1, 1}};
-#pragma unroll
-            for (int j = 0; j < 4; j++) {
-                x.at[j] = inverse *
-                          (p.gate.kind == SAME ? x.at[j] * factor * second.at[j] : p.gate.gate(x.at[j], second.at[j]));
-                largest = fmaxf(largest, fabsf(x.at[j]));
-            }
-            p.out.set_quad(p.out.row(blockIdx.x, 0, 0), i, x);
-        }
-        largest = across_block(largest, Largest());
-        bool misfits = (largest > 32768.0f && largest < -LOWEST) || (largest < 1.0f / 256 && largest > 1e-30f);
-        if (attempt == 1 || !misfits) break;
-        scale = __uint_as_float(__float_as_uint(largest) & 0x7f800000) / 16384.0f;
-    }
-    if (threadIdx.x == 0) store<float>(p.scales + 4ull * blockIdx.x, scale);
-}
-
-struct Rescale {
-    View out;
-    u64 scales;
-};
-
-KERNEL(rescale, 256, Rescale) {
-    await_inputs();
-    float scale = load<float>(p.scales + 4ull * blockIdx.x);
-    u64 row = p.out.row(blockIdx.x, 0, 0);
-    if (scale != 1.0f)
-        EACH_VALUE (i, p.out) p.out.set(row, i, p.out.get(row, i) * scale);
 }

@@ -20,6 +20,21 @@ DEVICE u32 smaller(u32 a, u32 b) { return a < b ? a : b; }
 DEVICE u32 div_ceil(u32 a, u32 b) { return (a + b - 1) / b; }
 DEVICE u32 thread_index() { return blockIdx.x * blockDim.x + threadIdx.x; }
 
+// The four bytes, out of eight, that the low four nibbles of `selectors` number.
+DEVICE u32 pick_bytes(u32 low, u32 high, u32 selectors) {
+    if (HAS_BYTE_SELECTORS) {
+        selectors = (selectors & 0xff) | (selectors & 0xff00) << 8;
+        selectors = (selectors | selectors << 4) & 0x07070707;
+    }
+    return permute(low, high, selectors);
+}
+
+// Floats near 1.5 * 2^23 are one apart, so adding a whole number to this one's bits adds it to its value.
+#define WHOLE_FLOAT 12582912.0f
+#define WHOLE_FLOAT_BITS 0x4b400000
+
+DEVICE u32 nearest_byte(float value, float factor) { return __float_as_uint(fmaf(value, factor, WHOLE_FLOAT)) & 255; }
+
 DEVICE float from_bf16(u32 bits) { return __uint_as_float(bits << 16); }
 DEVICE u32 to_bf16(float value) {
     u32 bits = __float_as_uint(value);
@@ -74,6 +89,13 @@ struct View {
         else store<u16>(at, to_half(type, value));
     }
 
+    // The same view, for a kernel that knows its type and need not carry code for the others.
+    DEVICE View of_f32() const {
+        View known = *this;
+        known.type = TYPE_F32;
+        return known;
+    }
+
     // The four values from `i`, which is a multiple of four inside the row. Those past the end are zeros.
     DEVICE Quad get_quad(u64 row, u32 i) const {
         if (in_quads && type == TYPE_F32) return load<Quad>(row + 4ull * i);
@@ -109,11 +131,6 @@ struct View {
     }
 };
 
-// The operands of a product.
-struct Gemm {
-    View w, x, out;
-};
-
 // The operands of a lookup or a write of rows. Without ids, rows keep their places.
 struct Indexed {
     View x, ids, out;
@@ -138,6 +155,23 @@ DEVICE bool block_finds_repeat(const View& ids, u64 row, u32 position) {
     for (u32 later = position + 1 + threadIdx.x; later < ids.shape[0]; later += blockDim.x)
         found |= ids.id(row, later) == id;
     return __syncthreads_or(found);
+}
+
+// Whether every other block of this column of the grid has stored its share, so that this one can merge them. The whole
+// block calls it. Each column has a word of `counters`, which wraps to zero for the next launch.
+DEVICE bool is_last_split(u64 counters) {
+    __threadfence();
+    __syncthreads();
+    u32 last = gridDim.y - 1;
+    bool is_last = threadIdx.x == 0 && atomicInc(pointer<u32>(counters + 4 * blockIdx.x), last) == last;
+    __threadfence();
+    return __syncthreads_or(is_last);
+}
+
+DEVICE Quad operator+(Quad a, Quad b) {
+#pragma unroll
+    for (int i = 0; i < 4; i++) a.at[i] += b.at[i];
+    return a;
 }
 
 struct Sum {

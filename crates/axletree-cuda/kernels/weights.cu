@@ -2,9 +2,6 @@
 #include "decode.cuh"
 #include "matvec.cuh"
 
-#define JOIN(kernel, format) kernel##_##format
-#define NAMED(kernel, format) JOIN(kernel, format)
-
 LARGE_KERNEL(NAMED(matvec, FORMAT), MATVEC_THREADS, Matvec) {
     // Formats with many registers for a unit would spill at the full depth.
     matvec<FORMAT, 1, sizeof(FORMAT::Raw) <= 32 ? MATVEC_DEPTH : MATVEC_DEPTH / 2>(p);

@@ -6,6 +6,7 @@ use axletree_conformance::self_test_cases;
 use axletree_core::{Device, DeviceInfo, DeviceKind, Node, Op, Result, Support, backend};
 
 use crate::blas::Blas;
+use crate::engine::Engine;
 use crate::gpu::Gpu;
 use crate::lower::{self, Abilities};
 use crate::memory::DeviceMemory;
@@ -13,14 +14,26 @@ use crate::pinned::PinnedMemory;
 use crate::stream::CudaStream;
 use crate::{Pinned, Rates, lock, measure};
 
-/// From this many tokens, a matmul is worth repacking and uploading the host's weights for.
-const OFFLOAD_TOKENS: usize = 256;
+/// From this many rows of activations, a matrix of the host's is worth uploading; and worth repacking and uploading.
+const UPLOAD_ROWS: usize = 32;
+const REPACK_ROWS: usize = 256;
+/// The same for the average expert, which is uploaded as it lies, or once the host has unpacked it.
+const EXPERT_UPLOAD_ROWS: usize = 8;
+const EXPERT_UNPACK_ROWS: usize = 64;
 
 // Conformance cases, beyond the common self-test, that reach each group of kernels.
 const PORTABLE_CASES: &[&str] = &["chain/layer/Q8_0/Reused/3", "attention/F16/head_64/5_tokens/1100_cells"];
-const BLAS_CASES: &[&str] = &["matmul/Q4_K/Weights/512x37x70", "matmul/BF16/Weights/96x37x70"];
-const TENSOR_CASES: &[&str] =
-    &[BLAS_CASES[0], BLAS_CASES[1], "attention/F16/head_64/70_tokens/131_cells", "attention/F16/widths_128_and_128/35"];
+const BLAS_CASES: &[&str] = &["matmul/F16/Weights/96x37x70", "matmul/BF16/Weights/96x37x70"];
+/// AMD's matrix instructions serve only the first two.
+const TENSOR_CASES: &[&str] = &[
+    "matmul/Q4_K/Weights/512x37x70",
+    "matmul/Q6_K/Weights/512x37x17",
+    BLAS_CASES[0],
+    BLAS_CASES[1],
+    "attention/F16/head_64/70_tokens/131_cells",
+    "attention/F16/widths_128_and_128/35",
+    "attention/Q8_0/latent/11_heads",
+];
 
 /// One GPU. Reach it through [`Device::downcast`].
 pub struct CudaDevice {
@@ -70,7 +83,7 @@ impl CudaDevice {
             .and_then(|()| self_test_cases(&portable, PORTABLE_CASES))
             .map_err(|error| error.context(format_args!("the kernels are wrong on {}", card.architecture)))?;
         let tensor_cores = card.tuning.tensor_cores == 1
-            && card.is_nvidia_from(80)
+            && Engine::of(&card.architecture, card.warp_size).is_some()
             && self.optional("tensor_cores", Abilities { tensor_cores: true, blas: false }, TENSOR_CASES)?;
         let blas = card.tuning.blas == 1
             && Blas::is_available(&self.gpu.context()?)
@@ -91,6 +104,18 @@ impl CudaDevice {
     fn trusted(&self, abilities: Abilities) -> Result<Device> {
         let device = CudaDevice { gpu: self.gpu.clone(), abilities: Mutex::new(Some(abilities)) };
         Device::new(self.gpu.card.vendor().facts().name, Arc::new(device))
+    }
+}
+
+fn is_worth_borrowing(node: &Node) -> bool {
+    let (matrices, result) = (&node.inputs()[0].layout, &node.output().layout);
+    match node.op() {
+        Op::MatMul => result.rows() >= if matrices.is_weights() { REPACK_ROWS } else { UPLOAD_ROWS },
+        Op::MatMulId => {
+            let each = if matrices.is_weights() { EXPERT_UNPACK_ROWS } else { EXPERT_UPLOAD_ROWS };
+            result.shape()[2] >= UPLOAD_ROWS && result.rows() >= each * matrices.shape()[2]
+        }
+        _ => false,
     }
 }
 
@@ -121,7 +146,7 @@ unsafe impl backend::Device for CudaDevice {
     fn supports(&self, node: &Node) -> Support {
         match lower::refusal(&self.gpu.card, node) {
             Some(reason) => Support::No(reason),
-            None if *node.op() == Op::MatMul && node.output().layout.rows() >= OFFLOAD_TOKENS => Support::Offload,
+            None if is_worth_borrowing(node) => Support::Offload,
             None => Support::Yes,
         }
     }

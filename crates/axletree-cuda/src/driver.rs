@@ -30,6 +30,7 @@ pub(crate) const NOT_READY: c_int = 600;
 pub(crate) const STREAM_NON_BLOCKING: c_uint = 1;
 pub(crate) const EVENT_WITHOUT_TIME: c_uint = 2;
 pub(crate) const REGISTER_PORTABLE: c_uint = 1;
+pub(crate) const REGISTER_READ_ONLY: c_uint = 8;
 pub(crate) const CAPTURE_THREAD_LOCAL: c_int = 1;
 pub(crate) const FUNCTION_DYNAMIC_SHARED: c_int = 8;
 pub(crate) const LAUNCH_OVERLAPPED: c_int = 6;

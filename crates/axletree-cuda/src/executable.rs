@@ -13,7 +13,7 @@ use crate::driver::{
     Address, CAPTURE_THREAD_LOCAL, EVENT_WITHOUT_TIME, Handle, LAUNCH_OVERLAPPED, LaunchAttribute, LaunchConfig, call,
 };
 use crate::lock;
-use crate::lower::{Launch, Step, Work};
+use crate::lower::{self, Launch, Step, Work};
 
 /// A prompt's launches are queued at most twice this far ahead of the card, so that cancelling takes effect soon.
 const WINDOW: usize = 48;
@@ -188,7 +188,7 @@ impl Queue<'_> {
         let arguments = arguments.as_mut_ptr();
         // SAFETY: the one argument is the kernel's parameter, which the driver copies before it returns.
         unsafe {
-            if card.tuning.overlap == 0 || !card.is_nvidia_from(90) {
+            if !lower::overlaps(card) || launch.module.is_for_old_cards() {
                 return call!(
                     driver,
                     launch(function, x, y, 1, threads, 1, 1, shared_bytes, stream, arguments, null_mut())

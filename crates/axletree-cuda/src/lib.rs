@@ -23,6 +23,7 @@ mod compiler;
 mod context;
 mod device;
 mod driver;
+mod engine;
 mod executable;
 mod fence;
 mod gpu;

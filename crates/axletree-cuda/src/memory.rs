@@ -21,7 +21,8 @@ unsafe impl backend::BufferType for DeviceMemory {
     }
 
     fn allocate(&self, size: usize) -> Result<Box<dyn backend::Buffer>> {
-        Ok(Box::new(DeviceBuffer(self.0.context()?.allocate(size)?)))
+        // Kernels read blocks as the aligned words that they touch.
+        Ok(Box::new(DeviceBuffer(self.0.context()?.allocate(size.checked_next_multiple_of(4).unwrap_or(size))?)))
     }
 
     fn padded_size(&self, weights: &Layout) -> usize {

@@ -18,7 +18,7 @@ pub(crate) struct Modules {
     /// HIP reads a module's image again when a kernel first runs, so the image is kept.
     loaded: HashMap<Module, (Handle, Vec<u8>)>,
     functions: HashMap<(Module, &'static str), Handle>,
-    archive: Option<Vec<u8>>,
+    archives: HashMap<u32, Vec<u8>>,
 }
 
 impl Modules {
@@ -38,7 +38,7 @@ impl Modules {
             return Ok(function);
         }
         let loaded = self.module(card, module)?;
-        let full = if let Module::Weights(dtype) = module { format!("{name}_{dtype}") } else { name.to_owned() };
+        let full = module.format().map_or_else(|| name.to_owned(), |dtype| format!("{name}_{dtype}"));
         let (symbol, mut function) = (CString::new(&*full).unwrap_or_default(), Handle::NULL);
         // SAFETY: the module is loaded, and the name ends in a zero.
         unsafe {
@@ -72,19 +72,23 @@ impl Modules {
     }
 
     fn embedded(&mut self, card: &Card, module: Module) -> Result<Vec<u8>> {
-        let archive =
-            self.archive.get_or_insert_with(|| source::ptx_target(card.capability).map_or(Vec::new(), source::archive));
-        source::entries(archive).find(|(known, _)| *known == module).map(|(_, text)| text.to_vec()).ok_or_else(|| {
-            let message = format_args!("this build lacks the {} kernels; run `cargo xtask kernels`", module.name());
-            Error::new(ErrorKind::Backend, message)
-        })
+        let best = source::ptx_target(card.capability).filter(|_| !module.is_for_old_cards());
+        let target = best.unwrap_or(source::PTX_TARGETS[0]);
+        let archive = self.archives.entry(target).or_insert_with(|| source::archive(target));
+        source::entries(target, archive).find(|(known, _)| *known == module).map(|(_, text)| text.to_vec()).ok_or_else(
+            || {
+                let message = format_args!("this build lacks the {} kernels; run `cargo xtask kernels`", module.name());
+                Error::new(ErrorKind::Backend, message)
+            },
+        )
     }
 }
 
 fn compiled(card: &Card, module: Module) -> Result<Vec<u8>> {
     let compiler = Compiler::open(card.vendor(), card.paths.compiler.as_deref())?;
     let sources = card.paths.kernels.as_deref().map_or_else(|| Ok(Sources::built_in()), Sources::read)?;
-    let key = format!("{} {} {:?} {}", card.architecture, card.warp_size, compiler.version, card.driver.version);
+    let key =
+        format!("{module:?} {} {} {:?} {}", card.architecture, card.warp_size, compiler.version, card.driver.version);
     let folder = card.paths.cache.clone().or_else(|| Some(dirs::cache_dir()?.join("axletree").join("kernels")));
     let path = folder.map(|folder| folder.join(format!("{}-{}.zlib", module.name(), sources.fingerprint(&key))));
     // The compressed format's checksum catches a damaged file.

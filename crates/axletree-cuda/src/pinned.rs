@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering;
 use axletree_core::{BufferTypeInfo, HostMemory, Result, backend};
 
 use crate::context::Context;
-use crate::driver::{REGISTER_PORTABLE, call};
+use crate::driver::{REGISTER_PORTABLE, REGISTER_READ_ONLY, call};
 use crate::gpu::Gpu;
 
 /// Keeps a range pinned.
@@ -22,14 +22,15 @@ impl Registration {
     ///
     /// # Safety
     /// The range stays allocated until the registration is dropped.
-    unsafe fn new(context: &Arc<Context>, start: *mut u8, len: usize) -> Option<Registration> {
+    unsafe fn new(context: &Arc<Context>, start: *mut u8, len: usize, is_writable: bool) -> Option<Registration> {
         if len == 0 {
             return None;
         }
+        let flags = REGISTER_PORTABLE | if is_writable { 0 } else { REGISTER_READ_ONLY };
         let register = || {
             let _entered = context.enter()?;
             // SAFETY: the caller keeps the range allocated.
-            unsafe { call!(context.driver(), register(start.cast(), len, REGISTER_PORTABLE)) }
+            unsafe { call!(context.driver(), register(start.cast(), len, flags)) }
         };
         if register().is_ok() {
             return Some(Registration { context: context.clone(), start: start.expose_provenance() });
@@ -52,11 +53,25 @@ impl Drop for Registration {
 
 /// The same memory, pinned for as long as it lives if the driver agrees.
 pub(crate) fn pin(context: &Arc<Context>, memory: HostMemory) -> HostMemory {
-    // Drivers pin for writing.
-    let Some(start) = NonNull::new(memory.as_ptr()).filter(|_| memory.is_writable()) else { return memory };
+    let (Some(start), len, is_writable) = (NonNull::new(memory.as_ptr()), memory.size(), memory.is_writable()) else {
+        return memory;
+    };
     // SAFETY: the new owner holds the memory, and drops the registration first.
     unsafe {
-        HostMemory::from_raw(start, memory.size(), (Registration::new(context, start.as_ptr(), memory.size()), memory))
+        let owner = Registered { _registration: Registration::new(context, start.as_ptr(), len, is_writable), memory };
+        if is_writable { HostMemory::from_raw(start, len, owner) } else { HostMemory::read_only(owner) }
+    }
+}
+
+struct Registered {
+    _registration: Option<Registration>,
+    memory: HostMemory,
+}
+
+impl AsRef<[u8]> for Registered {
+    fn as_ref(&self) -> &[u8] {
+        // SAFETY: only read-only memory is asked for its bytes.
+        unsafe { std::slice::from_raw_parts(self.memory.as_ptr(), self.memory.size()) }
     }
 }
 
@@ -86,7 +101,7 @@ pub struct Pinned {
 impl Pinned {
     pub(crate) fn new(context: &Arc<Context>, mut bytes: Vec<u8>) -> Pinned {
         // SAFETY: the vector is never resized, and the registration is dropped before it.
-        Pinned { registration: unsafe { Registration::new(context, bytes.as_mut_ptr(), bytes.len()) }, bytes }
+        Pinned { registration: unsafe { Registration::new(context, bytes.as_mut_ptr(), bytes.len(), true) }, bytes }
     }
 
     /// Whether the driver agreed. If not, these are ordinary bytes.

@@ -12,7 +12,7 @@ const ALIGNMENT: usize = 16;
 /// Planes hold a multiple of this many blocks, which keeps them all aligned.
 const CAPACITY_STEP: usize = 32;
 
-/// Where each field starts, and where the last ends. kernels/formats.cuh reads the same fields.
+/// Where each field starts, and where the last ends. formats.cuh and codebooks.cuh read the same fields.
 fn fields(dtype: DType) -> Option<&'static [usize]> {
     Some(match dtype {
         DType::Q8_0 => &[0, 2, 18, 34],
@@ -27,6 +27,13 @@ fn fields(dtype: DType) -> Option<&'static [usize]> {
         DType::Q4_K => &[0, 16, 144],
         DType::Q5_K => &[0, 16, 48, 176],
         DType::Q6_K => &[0, 128, 192, 208, 210],
+        DType::IQ1_S => &[0, 2, 34, 50],
+        DType::IQ1_M => &[0, 32, 48, 56],
+        DType::IQ2_XXS => &[0, 2, 66],
+        DType::IQ2_XS => &[0, 2, 66, 74],
+        DType::IQ2_S => &[0, 2, 34, 66, 74, 82],
+        DType::IQ3_XXS => &[0, 2, 66, 98],
+        DType::IQ3_S => &[0, 2, 66, 74, 106, 110],
         _ => return None,
     })
 }

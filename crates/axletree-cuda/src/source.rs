@@ -6,6 +6,7 @@ use std::path::Path;
 
 use axletree_core::{DType, Error, ErrorKind, Result};
 
+use crate::engine::Engine;
 use crate::repack;
 
 macro_rules! files {
@@ -13,20 +14,28 @@ macro_rules! files {
 }
 
 const FILES: &[(&str, &str)] = files![
+    "attend_mma.cuh",
     "attend_split.cuh",
     "attention.cuh",
+    "codebooks.cuh",
     "decode.cuh",
     "elementwise.cuh",
+    "engines.cuh",
+    "experts.cuh",
     "formats.cuh",
     "functions.cuh",
     "gemm.cuh",
     "general.cu",
+    "hybrid.cu",
     "matvec.cuh",
     "mma.cuh",
     "platform.cuh",
     "rotate.cuh",
     "rows.cuh",
+    "spans.cuh",
     "tensor.cu",
+    "tiles.cuh",
+    "vectors.cuh",
     "view.cuh",
     "weights.cu"
 ];
@@ -45,35 +54,78 @@ pub(crate) fn ptx_target(capability: u32) -> Option<u32> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Module {
     General,
+    Hybrid,
     Weights(DType),
+    Tiles(DType, Engine),
     Tensor,
 }
 
 impl Module {
-    /// In the order of an archive.
-    pub(crate) fn all(tensor_cores: bool) -> impl Iterator<Item = Module> {
-        let formats =
-            DType::ALL.iter().filter(|&&dtype| repack::has_kernels(dtype)).map(|&dtype| Module::Weights(dtype));
-        [Module::General].into_iter().chain(formats).chain(tensor_cores.then_some(Module::Tensor))
+    /// All that a card with these engines can need, in the order of an archive.
+    pub(crate) fn all(engines: &[Engine]) -> Vec<Module> {
+        let formats = || DType::ALL.iter().copied().filter(|&dtype| repack::has_kernels(dtype));
+        let tiles =
+            |&engine| formats().filter(|dtype| dtype.is_quantized()).map(move |dtype| Module::Tiles(dtype, engine));
+        let common = [Module::General, Module::Hybrid].into_iter().chain(formats().map(Module::Weights));
+        common
+            .chain(engines.iter().flat_map(tiles))
+            .chain(engines.contains(&Engine::Mma).then_some(Module::Tensor))
+            .collect()
     }
 
+    /// Those in the archive for a target.
+    pub(crate) fn embedded(target: u32) -> Vec<Module> {
+        Module::all(&[if target >= 80 { Engine::Mma } else { Engine::Dp4a }])
+    }
+
+    /// Whether only the oldest target's archive has it. Newer cards need it only without their tensor cores.
+    pub(crate) fn is_for_old_cards(self) -> bool {
+        matches!(self, Module::Tiles(_, Engine::Dp4a))
+    }
+
+    pub(crate) fn format(self) -> Option<DType> {
+        match self {
+            Module::Weights(dtype) | Module::Tiles(dtype, _) => Some(dtype),
+            _ => None,
+        }
+    }
+
+    /// A format's modules all have its name.
     pub(crate) fn name(self) -> &'static str {
         match self {
             Module::General => "general",
-            Module::Weights(dtype) => dtype.name(),
+            Module::Hybrid => "hybrid",
+            Module::Weights(dtype) | Module::Tiles(dtype, _) => dtype.name(),
             Module::Tensor => "tensor",
         }
     }
 
     /// The text to compile.
     pub(crate) fn text(self) -> String {
-        match self {
+        let kernels = match self {
             Module::Weights(dtype) => {
                 format!("#define FORMAT {dtype}\n#define BLOCK_LEN {}\n#include \"weights.cu\"\n", dtype.block_len())
             }
+            Module::Tiles(dtype, engine) => {
+                format!("#include \"tiles.cuh\"\nTILE_KERNEL({}_{dtype}, {dtype}, {engine:?})\n", engine.kernel())
+            }
             _ => format!("#include \"{}.cu\"\n", self.name()),
-        }
+        };
+        self.format().map(codebook).unwrap_or_default() + &kernels
     }
+}
+
+/// The definition of a format that has a grid, with a nibble for each coordinate of each point.
+fn codebook(dtype: DType) -> String {
+    let (points, has_nibbles) = (axletree_quant::codebook(dtype), matches!(dtype, DType::IQ3_XXS | DType::IQ3_S));
+    if points.is_empty() {
+        return String::new();
+    }
+    let spread = |point: u32| (0..8).map(|coordinate| (point >> (2 * coordinate) & 3) << (4 * coordinate)).sum();
+    let nibbles = |&point: &u16| if has_nibbles { u32::from(point) } else { spread(point.into()) };
+    let list = points.iter().map(|point| format!("{:#x}", nibbles(point))).collect::<Vec<_>>().join(",");
+    let (word, guard) = (if has_nibbles { "u16" } else { "u32" }, format!("HAS_{dtype}"));
+    format!("#ifndef {guard}\n#define {guard}\n#include \"codebooks.cuh\"\nCODEBOOK({dtype}, {word}, {list})\n#endif\n")
 }
 
 /// Each file's name and text.
@@ -99,7 +151,7 @@ impl Sources {
     /// Changes with the source and with `extra`, but not with line endings.
     pub(crate) fn fingerprint(&self, extra: &str) -> String {
         let mut hasher = fnv::FnvHasher::default();
-        let modules: Vec<String> = Module::all(true).map(Module::text).collect();
+        let modules: Vec<String> = Module::all(&[Engine::Dp4a, Engine::Mma]).into_iter().map(Module::text).collect();
         let texts = self.0.iter().map(|(_, text)| &**text).chain(modules.iter().map(String::as_str)).chain([extra]);
         for line in texts.flat_map(str::lines) {
             hasher.write(line.as_bytes());
@@ -115,9 +167,9 @@ pub(crate) fn archive(target: u32) -> Vec<u8> {
     miniz_oxide::inflate::decompress_to_vec_zlib(ARCHIVES[index]).unwrap_or_default()
 }
 
-/// Each module in an archive, with its PTX.
-pub(crate) fn entries(archive: &[u8]) -> impl Iterator<Item = (Module, &[u8])> {
-    Module::all(true).zip(archive.split_inclusive(|&byte| byte == 0).skip(1))
+/// Each module in a target's archive, with its PTX.
+pub(crate) fn entries(target: u32, archive: &[u8]) -> impl Iterator<Item = (Module, &[u8])> {
+    Module::embedded(target).into_iter().zip(archive.split_inclusive(|&byte| byte == 0).skip(1))
 }
 
 #[cfg(test)]

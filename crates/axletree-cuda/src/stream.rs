@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use axletree_core::{Error, ErrorKind, Program, Result, Rope, RunOptions, Tensor, backend};
+use axletree_core::{Error, ErrorKind, Op, Program, Result, Rope, RunOptions, Tensor, backend};
 
 use crate::blas::Blas;
 use crate::context::{Allocation, Context, Owned};
@@ -19,7 +19,7 @@ pub(crate) struct CudaStream {
     blas: Option<Blas>,
     stream: Owned,
     abilities: Abilities,
-    /// The status word, and then the counters of split attention.
+    /// The status word, and then the counters of split kernels.
     words: Allocation,
     scratch: Allocation,
     /// Each rope's frequencies. Programs hold those that they use.
@@ -104,7 +104,7 @@ impl CudaStream {
     fn frequencies_for(&mut self, program: &Program) -> Result<Vec<(Rope, Arc<Allocation>)>> {
         let mut tables: Vec<(Rope, Arc<Allocation>)> = Vec::new();
         for node in program.nodes() {
-            let &axletree_core::Op::Rope(rope) = node.op() else { continue };
+            let (Op::Rope(rope) | Op::MultiRope(rope, _)) = *node.op() else { continue };
             if tables.iter().any(|(known, _)| lower::same_rope(known, &rope)) {
                 continue;
             }

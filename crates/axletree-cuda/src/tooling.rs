@@ -6,6 +6,7 @@ use axletree_core::Result;
 
 use crate::backend::Paths;
 use crate::compiler::Compiler;
+use crate::engine::Engine;
 use crate::source::{self, Module, Sources};
 use crate::{CudaBackend, CudaDevice, Vendor};
 
@@ -28,10 +29,13 @@ pub const PTX_TARGETS: [u32; 3] = source::PTX_TARGETS;
 
 /// The name of each module and the text that it is compiled from.
 pub fn modules(tensor_cores: bool) -> Vec<(&'static str, String)> {
-    Module::all(tensor_cores).map(|module| (module.name(), module.text())).collect()
+    Module::all(&Engine::ALL[..if tensor_cores { Engine::ALL.len() } else { 1 }])
+        .into_iter()
+        .map(|module| (module.name(), module.text()))
+        .collect()
 }
 
-/// Compiles every module for an architecture such as `sm_80` or `gfx1100`, and gives each one's name and code.
+/// Compiles the wanted modules for an architecture such as `sm_80` or `gfx1100`, and gives each one's name and code.
 ///
 /// # Safety
 /// `library` must be the vendor's run-time compiler.
@@ -40,11 +44,16 @@ pub unsafe fn compile(
     library: &Path,
     architecture: &str,
     warp_size: usize,
-    tensor_cores: bool,
+    is_wanted: impl Fn(&str) -> bool,
 ) -> Result<Vec<(&'static str, Vec<u8>)>> {
     let (compiler, sources) = (Compiler::open(vendor, Some(library))?, Sources::built_in());
     let compile = |module: Module| Ok((module.name(), compiler.compile(&sources, module, architecture, warp_size)?));
-    Module::all(tensor_cores).map(compile).collect()
+    let engines = match (vendor, Engine::of(architecture, warp_size)) {
+        (Vendor::Nvidia, Some(engine)) => vec![engine],
+        (Vendor::Amd, Some(engine)) => vec![Engine::Dp4a, engine],
+        _ => vec![Engine::Dp4a],
+    };
+    Module::all(&engines).into_iter().filter(|module| is_wanted(module.name())).map(compile).collect()
 }
 
 /// The file to embed, from what [`compile`] gave.
@@ -60,7 +69,7 @@ pub fn archive(modules: &[(&str, Vec<u8>)]) -> Vec<u8> {
 pub fn embedded(target: u32) -> Option<Vec<(&'static str, Vec<u8>)>> {
     let archive = source::archive(target);
     let is_fresh = archive.starts_with(Sources::built_in().fingerprint("").as_bytes());
-    is_fresh.then(|| source::entries(&archive).map(|(module, ptx)| (module.name(), ptx.to_vec())).collect())
+    is_fresh.then(|| source::entries(target, &archive).map(|(module, ptx)| (module.name(), ptx.to_vec())).collect())
 }
 
 /// Where `scripts/install-gpu-tools` puts the vendors' compilers and headers.

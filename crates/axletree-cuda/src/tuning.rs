@@ -50,12 +50,16 @@ settings! {
     matvec_threads_64 = 8 in 1..=16;
     /// Its blocks for each multiprocessor.
     matvec_blocks = 1 in 1..=32;
-    /// The most tokens that it takes.
-    matvec_tokens = 16 in 1..=4096;
+    /// The most tokens that it takes for quantized weights. It takes more for floats.
+    matvec_tokens = 8 in 1..=4096;
+    /// The most tokens that multiply quantized weights as bytes if BLAS could take them as F16. With 0 the card decides.
+    tile_tokens = 0 in 0..=16_777_216;
+    /// The blocks for each multiprocessor that such a product splits its depth to reach.
+    tile_blocks = 2 in 1..=32;
     /// The blocks for each multiprocessor that attention splits the cache to reach.
     attention_blocks = 2 in 1..=32;
-    /// The most tokens that split attention takes if tensor cores could.
-    attention_tokens = 31 in 0..=4096;
+    /// The most tokens that the portable attention takes, on a short cache, if tensor cores could.
+    attention_tokens = 4 in 0..=4096;
     /// The most weights that are expanded to F16 at a time, in KiB.
     expand_kib = 131_072 in 1..=4_194_304;
 }

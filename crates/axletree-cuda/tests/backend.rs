@@ -11,6 +11,8 @@ mod discovery;
 mod faults;
 #[path = "backend/interpreter.rs"]
 mod interpreter;
+#[path = "backend/layers.rs"]
+mod layers;
 #[path = "backend/model.rs"]
 mod model;
 #[path = "backend/shipped_ptx.rs"]

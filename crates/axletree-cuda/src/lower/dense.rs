@@ -2,7 +2,8 @@
 
 use axletree_core::{DType, Layout, Node};
 
-use super::params::{Expand, Gemm, Narrow, Rescale, View};
+use super::groups::is_product;
+use super::params::{Expand, Gemm, Narrow, Rescale, Spans, View};
 use super::products::Source;
 use super::{Launch, Lowering, SCRATCH_ALIGNMENT, Work};
 use crate::gpu::Card;
@@ -33,22 +34,19 @@ pub(super) fn scratch_size(card: &Card, w: &Layout, x: &Layout) -> usize {
 }
 
 impl Lowering<'_> {
+    /// `nodes` are products, and any additions between them.
     pub(super) fn dense(&mut self, source: Source, half: DType, nodes: &[Node]) {
         let ([depth, tokens, ..], scales) = (source.x.layout.shape(), self.workspace.scratch);
         let [vectors, expanded] = regions(&source.x.layout).map(|offset| scales + offset as u64);
         let x = View::dense(vectors, half, &[depth, tokens]);
-        let narrow = Narrow {
-            x: self.view(source.x),
-            other: self.optional_view(source.other),
-            out: x,
-            scales,
-            gate: source.gate.unwrap_or_default(),
-            normalizes: source.eps.is_some().into(),
-            eps: source.eps.unwrap_or(0.0),
-            padding: 0,
-        };
-        self.launch_rows("narrow", tokens, depth / 4, narrow);
+        let threads = self.threads_for(depth / 4);
+        let narrow = Narrow { out: x, scales, ..self.vectors(source) };
+        self.launch(Launch { is_heavy: true, ..Launch::new(Module::General, "narrow", [tokens, 1], threads, narrow) });
         for node in nodes {
+            if !is_product(node) {
+                self.simple(node);
+                continue;
+            }
             let (w, out) = (&node.inputs()[0], self.view(node.output()));
             let (dtype, rows, step) = (w.layout.dtype(), w.layout.shape()[1], expanded_rows(self.card, &w.layout));
             if dtype.is_float() {
@@ -77,12 +75,13 @@ impl Lowering<'_> {
         if let Some(product) = self.blas_product(&w, &x, &out, dtype) {
             return self.works.push(Work::Blas(product));
         }
-        if !self.abilities.tensor_cores {
-            return self.portable_gemm(w, x, out);
+        let spans = Spans::in_order(&out);
+        if !self.has_mma() {
+            return self.portable_gemm(w, x, out, spans);
         }
         let name = if dtype == DType::F16 { "gemm_mma_F16" } else { "gemm_mma_BF16" };
         let tiles = (out.shape[0] as usize).div_ceil(TILE) * (out.shape[1] as usize).div_ceil(TILE);
-        let launch = Launch::new(Module::Tensor, name, [tiles, 1], 128, Gemm { w, x, out });
+        let launch = Launch::new(Module::Tensor, name, [tiles, 1], 128, Gemm { w, x, out, spans });
         self.launch(Launch { shared_bytes: TILE_SHARED_BYTES, ..launch });
     }
 

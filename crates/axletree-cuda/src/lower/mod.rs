@@ -2,24 +2,28 @@
 
 mod attention;
 mod dense;
+mod experts;
+mod groups;
+mod hybrid;
 mod matvec;
 mod params;
 mod products;
 mod rotate;
 mod simple;
 mod support;
+mod tiles;
 
 use std::ops::Range;
 
 use axletree_core::{Node, Op, Operand, Program, Rope};
 use bytemuck::Pod;
 
-pub(crate) use attention::split_blocks;
 use params::View;
 pub(crate) use support::{refusal, scratch_size};
 
 use crate::blas;
 use crate::driver::Address;
+use crate::engine::Engine;
 use crate::gpu::Card;
 use crate::repack::Placement;
 use crate::source::Module;
@@ -47,6 +51,16 @@ pub(crate) struct Workspace {
     pub(crate) frequencies: Vec<(Rope, Address)>,
 }
 
+/// The most blocks that splitting a product or attention makes.
+pub(crate) fn split_blocks(card: &Card) -> usize {
+    attention::split_blocks(card).max(tiles::split_blocks(card))
+}
+
+/// Whether a kernel may start while the one before it drains.
+pub(crate) fn overlaps(card: &Card) -> bool {
+    card.tuning.overlap == 1 && card.is_nvidia_from(90)
+}
+
 /// Equality that holds even if a setting is NaN.
 pub(crate) fn same_rope(a: &Rope, b: &Rope) -> bool {
     let key = |rope: &Rope| {
@@ -62,6 +76,8 @@ pub(crate) struct Launch {
     pub(crate) threads: u32,
     pub(crate) shared_bytes: u32,
     pub(crate) parameters: Vec<u64>,
+    /// Whether it starts a long prompt's product, which takes far longer than its launch.
+    is_heavy: bool,
 }
 
 impl Launch {
@@ -69,7 +85,7 @@ impl Launch {
         let mut words = vec![0u64; size_of_val(&parameters) / 8];
         bytemuck::cast_slice_mut(&mut words).copy_from_slice(bytemuck::bytes_of(&parameters));
         let grid = grid.map(|len| len as u32);
-        Launch { module, name, grid, threads: threads as u32, shared_bytes: 0, parameters: words }
+        Launch { module, name, grid, threads: threads as u32, shared_bytes: 0, parameters: words, is_heavy: false }
     }
 
     /// A launch with a thread for each of `count` items.
@@ -104,9 +120,8 @@ impl Step {
         matches!(self.work, Work::Blas(_))
     }
 
-    /// Whether it is a prompt's product, which takes far longer than its launch.
     pub(crate) fn is_heavy(&self) -> bool {
-        matches!(&self.work, Work::Kernel(launch) if launch.name == "narrow")
+        matches!(&self.work, Work::Kernel(launch) if launch.is_heavy)
     }
 }
 
@@ -138,12 +153,14 @@ impl<'a> Lowering<'a> {
         if node.does_nothing() {
             return start + 1;
         }
-        if let Some(end) = self.products(start) {
+        if let Some(end) = self.products(start).or_else(|| self.routing(start)).or_else(|| self.weighted_sum(start)) {
             return end;
         }
         match *node.op() {
-            Op::RmsNorm { .. } | Op::LayerNorm { .. } => return self.norm(start),
-            Op::Rope(_) | Op::SetRows if node.output().layout.dtype().is_float() => return self.rotations(start),
+            Op::RmsNorm { .. } | Op::LayerNorm { .. } | Op::L2Norm { .. } => return self.norm(start),
+            _ if rotate::is_rotation(node) => return self.rotations(start),
+            Op::SsmConv => return self.short_conv(start),
+            Op::SsmScan { snapshots } | Op::GatedDeltaNet { snapshots } => return self.recurrence(start, snapshots),
             Op::Attention { scale, softcap } => self.attention(node, scale, softcap),
             _ => self.simple(node),
         }
@@ -153,6 +170,16 @@ impl<'a> Lowering<'a> {
     /// A node after the first of a group, if it can join one.
     fn follower(&self, index: usize) -> Option<&'a Node> {
         self.program.nodes().get(index).filter(|node| self.card.tuning.fuse == 1 && !node.does_nothing())
+    }
+
+    /// The card's matrix instructions, if they are to be used.
+    fn engine(&self) -> Option<Engine> {
+        Engine::of(&self.card.architecture, self.card.warp_size).filter(|_| self.abilities.tensor_cores)
+    }
+
+    /// Whether the kernels of [`Module::Tensor`] are to be used.
+    fn has_mma(&self) -> bool {
+        self.engine() == Some(Engine::Mma)
     }
 
     fn view(&self, operand: &Operand) -> View {
@@ -174,7 +201,10 @@ impl<'a> Lowering<'a> {
 
     /// Launches a general kernel with a block for each row, and about a thread for each of a row's `items`.
     fn launch_rows(&mut self, name: &'static str, rows: usize, items: usize, parameters: impl Pod) {
-        let threads = items.max(1).next_multiple_of(self.card.warp_size).min(THREADS);
-        self.launch(Launch::new(Module::General, name, [rows, 1], threads, parameters));
+        self.launch(Launch::new(Module::General, name, [rows, 1], self.threads_for(items), parameters));
+    }
+
+    fn threads_for(&self, items: usize) -> usize {
+        items.max(1).next_multiple_of(self.card.warp_size).min(THREADS)
     }
 }

@@ -10,6 +10,10 @@ const MAX_JOBS: usize = 3;
 /// Turns a write's `[values, tokens, heads]` into a rope's `[values, heads, tokens]`, and back.
 const SWAP: [usize; 4] = [0, 2, 1, 3];
 
+pub(super) fn is_rotation(node: &Node) -> bool {
+    matches!(node.op(), Op::Rope(_) | Op::MultiRope(..) | Op::SetRows) && node.output().layout.dtype().is_float()
+}
+
 #[derive(Clone)]
 struct Job {
     rotation: Rotation,
@@ -26,7 +30,7 @@ impl Lowering<'_> {
         let mut best = (jobs.clone(), start + 1);
         for index in start + 1.. {
             let Some(node) = self.follower(index) else { break };
-            if !matches!(node.op(), Op::Rope(_) | Op::SetRows) || !node.output().layout.dtype().is_float() {
+            if !is_rotation(node) {
                 break;
             }
             if !jobs.iter_mut().any(|job| self.store_into_cache(job, index)) {
@@ -55,7 +59,14 @@ impl Lowering<'_> {
     fn job(&self, index: usize) -> Job {
         let node = &self.program.nodes()[index];
         let (x, second, out) = (self.view(&node.inputs()[0]), self.view(&node.inputs()[1]), self.view(node.output()));
-        let (rotation, open_rope) = if let Op::Rope(rope) = node.op() {
+        let (rotation, open_rope) = if let Op::Rope(rope) | Op::MultiRope(rope, _) = node.op() {
+            let (sections, interleaves) = match node.op() {
+                // No row has more pairs than this, and four such counts can be added.
+                Op::MultiRope(_, sections) => {
+                    (sections.pairs.map(|pairs| pairs.min(u32::MAX / 4)), sections.interleaved)
+                }
+                _ => Default::default(),
+            };
             let table = self.workspace.frequencies.iter().find(|(known, _)| same_rope(known, rope));
             let rotation = Rotation {
                 x,
@@ -66,6 +77,8 @@ impl Lowering<'_> {
                 turning_pairs: rope.dims / 2,
                 halves: rope.halves.into(),
                 magnitude: rope.magnitude,
+                sections,
+                interleaves: interleaves.into(),
                 ..Rotation::default()
             };
             (rotation, Some(index))

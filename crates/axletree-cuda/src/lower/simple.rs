@@ -2,8 +2,8 @@
 
 use axletree_core::{Binary, DType, Layout, Node, Op, Operand};
 
-use super::params::{AddId, Function, Indexed, Map, Pad, Rows, View};
-use super::{Launch, Lowering};
+use super::params::{AddId, Concat, Function, Indexed, Map, Pad, Rows, View};
+use super::{Launch, Lowering, THREADS};
 use crate::repack::Placement;
 use crate::source::Module;
 
@@ -34,6 +34,7 @@ impl<'a> Lowering<'a> {
         let (amount, variant) = match *node.op() {
             Op::LayerNorm { eps } => (eps, 1),
             Op::RmsNorm { eps } => (eps, 0),
+            Op::L2Norm { eps } => (eps, 2),
             _ => unreachable!("it is a norm"),
         };
         let (other, out) =
@@ -53,13 +54,15 @@ impl<'a> Lowering<'a> {
         match *node.op() {
             Op::Copy => self.copy(first, output),
             Op::GetRows if first.layout.dtype().is_quantized() => self.decode(first, second, out),
-            Op::GetRows => self.move_values(&first.layout, Indexed { x, ids: second, out, status, size: 0 }, len),
+            Op::GetRows => self.move_values(&first.layout, Indexed { x, ids: second, out, status, size: 0 }),
+            Op::Concat { axis } => self.concat(node, axis as usize),
             Op::SetRows => self.encode(x, second, out),
             Op::SoftMax { scale } => self.launch_rows("softmax", count, width, Rows { amount: scale, ..rows }),
             Op::SumRows => self.launch_rows("sum_rows", count, width, rows),
             Op::ArgSort { descending } => {
                 self.launch_rows("argsort", count, width, Rows { variant: descending.into(), ..rows })
             }
+            Op::TopK { .. } => self.launch_rows("argsort", count, width, Rows { variant: 1, ..rows }),
             Op::AddId => self.launch(Launch::over(
                 Module::General,
                 "add_id",
@@ -72,8 +75,9 @@ impl<'a> Lowering<'a> {
     }
 
     pub(super) fn map(&mut self, a: View, b: View, out: View, function: Function) {
-        let quads = a.shape[0].div_ceil(4) as usize * rows_of(&a);
-        self.launch(Launch::over(Module::General, "map_values", quads, Map { a, b, out, function, padding: 0 }));
+        let (name, each) = if function.is_rare() { ("map_rare", 1) } else { ("map_values", 4) };
+        let items = a.shape[0].div_ceil(each) as usize * rows_of(&a);
+        self.launch(Launch::over(Module::General, name, items, Map { a, b, out, function, padding: 0 }));
     }
 
     /// Writes blocks as floats.
@@ -82,16 +86,6 @@ impl<'a> Lowering<'a> {
         let parameters = Indexed { x: self.view(blocks), ids, out, status: self.workspace.status, size };
         let units = out.shape[0] as usize / 32 * rows_of(&out);
         self.launch(Launch::over(Module::Weights(blocks.layout.dtype()), "decode", units, parameters));
-    }
-
-    /// The operand as floats: itself, or its decoded copy of this type at `scratch`.
-    pub(super) fn decoded(&mut self, operand: &Operand, dtype: DType, scratch: u64) -> View {
-        if operand.layout.dtype().is_float() {
-            return self.view(operand);
-        }
-        let copy = View::dense(scratch, dtype, &operand.layout.shape());
-        self.decode(operand, View::default(), copy);
-        copy
     }
 
     fn encode(&mut self, x: View, ids: View, out: View) {
@@ -103,19 +97,44 @@ impl<'a> Lowering<'a> {
         let (dtype, none) = (from.layout.dtype(), View::default());
         if dtype == to.layout.dtype() || (dtype.is_float() && to.layout.dtype().is_float()) {
             let parameters = Indexed { x: self.view(from), out: self.view(to), ..Indexed::default() };
-            return self.move_values(&from.layout, parameters, to.layout.len());
+            return self.move_values(&from.layout, parameters);
         }
         let layouts = in_one_shape(&from.layout, &to.layout).expect("the node is supported");
         let (from, out) = (Operand { layout: layouts.0, ..*from }, self.view(&Operand { layout: layouts.1, ..*to }));
         if dtype.is_float() { self.encode(self.view(&from), none, out) } else { self.decode(&from, none, out) }
     }
 
-    fn move_values(&mut self, source: &Layout, mut parameters: Indexed, len: usize) {
-        let (block_len, size) = (source.dtype().block_len(), source.dtype().block_bytes() as u64);
-        parameters.x.shape[0] /= block_len as u32;
-        parameters.out.shape[0] /= block_len as u32;
-        self.launch(Launch::over(Module::General, "move_values", len / block_len, Indexed { size, ..parameters }));
+    pub(super) fn move_values(&mut self, source: &Layout, parameters: Indexed) {
+        let (parameters, pieces) = in_pieces(source.dtype(), parameters);
+        self.launch(Launch::over(Module::General, "move_values", pieces, parameters));
     }
+
+    fn concat(&mut self, node: &Node, axis: usize) {
+        let (whole, dtype) = (self.view(node.output()), node.output().layout.dtype());
+        let before = node.inputs()[0].layout.shape()[axis] / if axis == 0 { dtype.block_len() } else { 1 };
+        let parts = [0, 1].map(|part| {
+            let (x, address) =
+                (self.view(&node.inputs()[part]), whole.address + (part * before) as u64 * whole.strides[axis]);
+            in_pieces(dtype, Indexed { x, out: View { address, shape: x.shape, ..whole }, ..Indexed::default() })
+        });
+        let grid = [parts[0].1.max(parts[1].1).div_ceil(THREADS), 2];
+        self.launch(Launch::new(Module::General, "concat", grid, THREADS, Concat { parts: parts.map(|part| part.0) }));
+    }
+}
+
+/// A move with its rows counted in what one thread takes, which is 16 bytes or else a block, and how many there are.
+fn in_pieces(dtype: DType, mut parameters: Indexed) -> (Indexed, usize) {
+    let (block_len, block_bytes) = (dtype.block_len() as u64, dtype.block_bytes() as u64);
+    let bytes = |view: &View| u64::from(view.shape[0]) / block_len * block_bytes;
+    let is_wide = [parameters.x, parameters.out].iter().all(|view| {
+        view.is(dtype) && view.strides[0] == block_bytes && bytes(view).is_multiple_of(16) && view.rows_are_aligned(16)
+    });
+    parameters.size = if is_wide { 16 } else { block_bytes };
+    for view in [&mut parameters.x, &mut parameters.out] {
+        view.shape[0] = (bytes(view) / parameters.size) as u32;
+        view.strides[0] = if is_wide { 16 } else { view.strides[0] };
+    }
+    (parameters, parameters.out.shape[0] as usize * rows_of(&parameters.out))
 }
 
 fn rows_of(view: &View) -> usize {

@@ -1,9 +1,9 @@
 //! Which nodes the kernels can run, and the scratch memory that each needs.
 
-use axletree_core::{DType, Layout, Node, Op};
+use axletree_core::{Binary, DType, Layout, Node, Op};
 
 use super::params::Function;
-use super::{attention, matvec, products, simple};
+use super::{attention, experts, hybrid, matvec, products, simple};
 use crate::gpu::Card;
 use crate::repack;
 
@@ -17,7 +17,7 @@ const MAX_SORTED: usize = 1 << 13;
 /// Why the node cannot run, if it cannot.
 pub(crate) fn refusal(card: &Card, node: &Node) -> Option<String> {
     let (first, output) = (&node.inputs()[0].layout, &node.output().layout);
-    let is_verbatim = *node.op() == Op::Copy && first.dtype() == output.dtype();
+    let is_verbatim = matches!(node.op(), Op::Copy | Op::Concat { .. }) && first.dtype() == output.dtype();
     for layout in node.inputs().iter().map(|input| &input.layout).chain([output]) {
         let dtype = layout.dtype();
         if dtype == DType::F8_E4M3 || (dtype.is_quantized() && !repack::has_kernels(dtype) && !is_verbatim) {
@@ -43,18 +43,23 @@ pub(crate) fn refusal(card: &Card, node: &Node) -> Option<String> {
         Op::SetRows => encodes(output).or_else(|| {
             (first.shape()[1] > MAX_WRITTEN_ROWS).then(|| format!("it writes at most {MAX_WRITTEN_ROWS} rows at once"))
         }),
-        Op::ArgSort { .. } => {
+        Op::ArgSort { .. } | Op::TopK { .. } => {
             (first.shape()[0] > MAX_SORTED).then(|| format!("it sorts rows of at most {MAX_SORTED} values"))
         }
-        Op::MatMulId => unless(first.is_weights(), "experts must be stored as weights").or_else(|| {
-            unless(matvec::columns(card, first) > 0, "experts' rows must be a multiple of 16 that fits shared memory")
-        }),
+        Op::MatMul | Op::MatMulId => {
+            let suits_matvec = first.is_weights() && matvec::columns(card, first) > 0;
+            let reason = "with so many experts, or so little shared memory, it needs short rows stored as weights";
+            unless(suits_matvec || !products::needs_matvec(card, node), reason)
+        }
+        Op::SsmScan { .. } | Op::GatedDeltaNet { .. } => (!(1..=hybrid::MAX_ENTRIES).contains(&first.shape()[0]))
+            .then(|| format!("a row of its states holds 1 to {} values", hybrid::MAX_ENTRIES)),
         Op::Attention { .. } => {
             let widest = node.inputs()[1].layout.shape()[0].max(output.shape()[0]);
             (widest > attention::MAX_HEAD).then(|| format!("its heads hold at most {} values", attention::MAX_HEAD))
         }
         Op::RmsNorm { .. } | Op::LayerNorm { .. } | Op::SoftMax { .. } | Op::SumRows | Op::Pad { .. } => None,
-        Op::MatMul | Op::AddId | Op::GetRows | Op::Rope(_) => None,
+        Op::AddId | Op::GetRows | Op::Rope(_) | Op::MultiRope(..) => None,
+        Op::Concat { .. } | Op::L2Norm { .. } | Op::SsmConv => None,
         op => unless(Function::of(op).is_some(), "it does not know this op"),
     }
 }
@@ -64,6 +69,7 @@ pub(crate) fn scratch_size(card: &Card, node: &Node) -> usize {
     match node.op() {
         Op::MatMul | Op::MatMulId => products::scratch_size(card, node),
         Op::Attention { .. } => attention::scratch_size(card, node),
+        Op::Binary(Binary::Mul) => experts::weights_bytes(node),
         _ => 0,
     }
 }

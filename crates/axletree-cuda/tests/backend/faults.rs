@@ -44,11 +44,11 @@ fn assert_sums(sums: &[f32], scale: f32) {
 #[test]
 fn each_failed_call_is_an_error_or_harmless_and_leaks_nothing() {
     let stand_in = stand_in!();
-    let device = stand_in.device("");
+    let device = stand_in.device("tile_tokens=16");
     let calls = "allocate fill upload download pin launch create_stream create_event record_event stream_wait \
         begin_capture end_capture instantiate replay create_blas gemm";
     let mut errors = 0;
-    for tokens in [1, 20] {
+    for tokens in [1, 10, 20] {
         assert_sums(&sum_rows(&device, tokens, 1.0).unwrap(), 1.0);
         let objects = stand_in.get("objects");
         for call in calls.split_whitespace() {
@@ -71,8 +71,10 @@ fn each_failed_call_is_an_error_or_harmless_and_leaks_nothing() {
 
 #[test]
 fn activations_beyond_the_range_of_f16_are_multiplied_correctly() {
-    let device = stand_in!().device("");
-    [1e-12, 3e5, 1e20].into_iter().for_each(|scale| assert_sums(&sum_rows(&device, 20, scale).unwrap(), scale));
+    let device = stand_in!().device("tile_tokens=16");
+    for (tokens, scale) in [10, 20].into_iter().flat_map(|tokens| [1e-12, 3e5, 1e20].map(|scale| (tokens, scale))) {
+        assert_sums(&sum_rows(&device, tokens, scale).unwrap(), scale);
+    }
 }
 
 #[test]

@@ -58,11 +58,10 @@ fn assert_matches_cpu(registry: &Registry, dtype: DType, options: &ModelOptions)
 fn one_card_gives_the_cpus_logits() {
     let stand_in = stand_in!();
     assert_matches_cpu(&registry(&stand_in, Vendor::Nvidia, ""), DType::F16, &on(&["CUDA0"]));
-    assert_matches_cpu(
-        &registry(&stand_in, Vendor::Nvidia, "blas=0,expand_kib=64,overlap=1"),
-        DType::Q4_K,
-        &on(&["CUDA0"]),
-    );
+    assert_matches_cpu(&registry(&stand_in, Vendor::Nvidia, "blas=0,overlap=1"), DType::Q4_K, &on(&["CUDA0"]));
+    let expanding = registry(&stand_in, Vendor::Nvidia, "tile_tokens=16,expand_kib=64");
+    assert_matches_cpu(&expanding, DType::Q6_K, &on(&["CUDA0"]));
+    assert!(stand_in.get("ran:expand_Q6_K") > 0);
     assert_matches_cpu(&registry(&stand_in, Vendor::MooreThreads, "blas=0,fuse=0"), DType::Q4_0, &on(&["MUSA0"]));
     stand_in.set("warp_size", 64);
     assert_matches_cpu(&registry(&stand_in, Vendor::Amd, ""), DType::Q8_0, &on(&["ROCm1"]));
@@ -100,6 +99,18 @@ fn a_steady_step_is_one_graph_of_six_kernels_a_layer() {
     let events = context.take_events();
     assert_eq!(events.iter().filter(|event| event.name == "matmul Q8_0").count() as i64, 4 * LAYERS + 1);
     assert!(events.iter().all(|event| event.time.start <= event.time.end));
+}
+
+#[test]
+fn a_short_prompt_is_ten_kernels_a_layer_and_expands_nothing() {
+    let stand_in = stand_in!();
+    let mut context = start(&registry(&stand_in, Vendor::Nvidia, ""), DType::Q8_0, &on(&["CUDA0"]));
+    let names = ["kernels", "ran:quantize", "ran:tiles_mma_Q8_0", "ran:expand_Q8_0", "calls:gemm"];
+    let before = names.map(|name| stand_in.get(name));
+    context.eval(&tokens(20)).unwrap();
+    // Only the last token passes the last layer's products after attention, which saves three launches.
+    let expected = [10 * LAYERS + 4 - 3, 4 * LAYERS - 3, 4 * LAYERS - 3, 0, 0];
+    assert_eq!(std::array::from_fn(|index| stand_in.get(names[index]) - before[index]), expected);
 }
 
 #[test]

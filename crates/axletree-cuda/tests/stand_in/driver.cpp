@@ -15,7 +15,6 @@ std::map<std::string, long long> values = {
     {"capability", 90},       {"warp_size", 32},   {"multiprocessors", 3},
     {"shared_bytes", 101376}, {"memory", 1 << 30}, {"full_device", -1},
     {"broken_device", -1},    {"error", 1},        {"chip", 0x90a},
-    {"interpret", 1},
 };
 
 namespace {
@@ -364,8 +363,7 @@ int unload_module(Module* module) { return destroy(module); }
 int get_function(Function** function, Module* module, const char* name) {
     CALL(true);
     Function found = {name, contexts.back(), values["shared_bytes"]};
-    const bool is_ptx = module->image.find(".target sm_") != std::string::npos;
-    if (is_ptx && values["interpret"]) {
+    if (module->image.find(".target sm_") != std::string::npos) {
         simt::device = found.device;
         if (int error = report(name, [&] { found.kernel = ptx::parse(module->image, name); })) return error;
         found.shared_limit = (48 << 10) - found.kernel.static_shared_bytes;

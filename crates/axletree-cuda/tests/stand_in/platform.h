@@ -1,5 +1,5 @@
-// What CUDA gives a kernel, made from the fibers of simt.h. The tensor-core instructions follow the fragment layouts of
-// NVIDIA's PTX manual.
+// What CUDA gives a kernel, made from the fibers of simt.h. The matrix instructions follow the fragment layouts of
+// NVIDIA's PTX manual and of AMD's instruction set guides.
 #pragma once
 #include <math.h>
 #include <string.h>
@@ -19,6 +19,7 @@
 #define DYNAMIC_SHARED(name) Words* name = (Words*)simt::dynamic_shared
 #define KERNEL(name, threads, Parameters) REGISTERED(name, threads, Parameters)
 #define LARGE_KERNEL KERNEL
+#define TABLE const
 #define REGISTERED(name, threads, Parameters)                                                               \
     static void name(const Parameters& p);                                                                  \
     static auto name##_entry = simt::kernels()[#name] = simt::Kernel{                                       \
@@ -41,6 +42,8 @@ inline u32 atomicInc(u32* word, u32 last) {
     return old;
 }
 
+inline u32 atomicAdd(u32* word, u32 amount) { return (*word += amount) - amount; }
+
 inline long long clock64() {
     static long long now;
     return now += 1ll << 32;
@@ -52,6 +55,8 @@ inline u32 to_f16(float value) { return __builtin_bit_cast(u16, (_Float16)value)
 inline float from_f16(u32 bits) { return __builtin_bit_cast(_Float16, (u16)bits); }
 inline float rsqrtf(float x) { return 1.0f / sqrtf(x); }
 inline float __fmul_rn(float a, float b) { return a * b; }
+inline u32 __funnelshift_r(u32 low, u32 high, u32 shift) { return ((u64)high << 32 | low) >> shift % 32; }
+#define __popc __builtin_popcount
 #define __expf expf
 #define sincospif(x, sine, cosine) (*(sine) = sin(M_PI * (x)), *(cosine) = cos(M_PI * (x)))
 
@@ -60,15 +65,24 @@ inline int dot4(u32 a, u32 b, int sum) {
     return sum;
 }
 
-inline u32 __byte_perm(u32 low, u32 high, u32 selectors) {
+// Warps of 64 get AMD's permutation, in which a selector past 7 gives no byte of the inputs.
+#define HAS_BYTE_SELECTORS (WARP == 64)
+[[gnu::noinline]] inline u32 permute(u32 low, u32 high, u32 selectors) {
     u32 result = 0;
-    for (int i = 0; i < 4; i++) result |= (u32)(((u64)high << 32 | low) >> 8 * (selectors >> 4 * i & 7) & 255) << 8 * i;
+    for (int i = 0; i < 4; i++) {
+        u32 selector = HAS_BYTE_SELECTORS ? selectors >> 8 * i & 255 : selectors >> 4 * i & 7;
+        result |= (selector > 7 ? 255 : (u32)(((u64)high << 32 | low) >> 8 * selector & 255)) << 8 * i;
+    }
     return result;
 }
 
 template <class Lane, void COMBINE(Lane**)>
 void warp_wide(Lane& lane) {
     simt::collective(&lane, [](void** lanes) { COMBINE((Lane**)lanes); });
+}
+
+inline void sync_warp() {
+    simt::collective(nullptr, [](void**) {});
 }
 
 struct Exchange {
@@ -148,4 +162,64 @@ template <u32 TYPE>
 void multiply_add(Quad& sums, const Words& a, u32 b0, u32 b1) {
     MultiplyAdd<TYPE == 1> lane = {&sums, a, {b0, b1}};
     warp_wide<MultiplyAdd<TYPE == 1>, MultiplyAdd<TYPE == 1>::combine>(lane);
+}
+
+// Lane 4g + t has the four bytes from 4t of each 16: of rows g and g + 8 of A in turn, and of column g of B.
+template <int RUNS>
+struct MultiplyAddBytes {
+    Words* sums;
+    u32 a[2 * RUNS], b[RUNS];
+    static void combine(MultiplyAddBytes** lanes) {
+        signed char a[16][16 * RUNS], b[8][16 * RUNS];
+        for (int lane = 0; lane < 32; lane++) {
+            for (int i = 0; i < 2 * RUNS; i++)
+                memcpy(&a[lane / 4 + i % 2 * 8][i / 2 * 16 + lane % 4 * 4], &lanes[lane]->a[i], 4);
+            for (int i = 0; i < RUNS; i++) memcpy(&b[lane / 4][i * 16 + lane % 4 * 4], &lanes[lane]->b[i], 4);
+        }
+        for (int i = 0; i < 128; i++) {
+            int lane = i / 4, sum = 0;
+            for (int depth = 0; depth < 16 * RUNS; depth++)
+                sum += a[lane / 4 + i / 2 % 2 * 8][depth] * b[lane % 4 * 2 + i % 2][depth];
+            lanes[lane]->sums->at[i % 4] += sum;
+        }
+    }
+};
+
+inline void multiply_add_bytes(Words& sums, const Words& a, u32 b0, u32 b1) {
+    MultiplyAddBytes<2> lane = {&sums, {a.at[0], a.at[1], a.at[2], a.at[3]}, {b0, b1}};
+    warp_wide<MultiplyAddBytes<2>, MultiplyAddBytes<2>::combine>(lane);
+}
+
+inline void multiply_add_bytes(Words& sums, u32 a0, u32 a1, u32 b) {
+    MultiplyAddBytes<1> lane = {&sums, {a0, a1}, {b}};
+    warp_wide<MultiplyAddBytes<1>, MultiplyAddBytes<1>::combine>(lane);
+}
+
+// MFMA has one word in each lane, RDNA 4's WMMA two and RDNA 3's four. Lane 16s + l has the s-th piece of row l of A and
+// of column l of B, and results in column l. On RDNA 3 the halves of the warp must agree, and hold alternate rows.
+template <int WORDS, int COUNT>
+struct MatrixAdd {
+    int* sums;
+    const u32 *a, *b;
+    static void combine(MatrixAdd** lanes) {
+        if (WARP * COUNT != 256) simt::fault(715, "a matrix instruction of another warp size");
+        signed char a[16][16], b[16][16];
+        for (u32 lane = 0; lane < WARP; lane++) {
+            signed char *row = &a[lane % 16][lane / 16 * 4 * WORDS % 16], *column = &b[lane % 16][row - a[lane % 16]];
+            if (WORDS == 4 && lane >= 16 && (memcmp(row, lanes[lane]->a, 16) || memcmp(column, lanes[lane]->b, 16)))
+                simt::fault(715, "halves of a warp with different factors");
+            memcpy(row, lanes[lane]->a, 4 * WORDS), memcpy(column, lanes[lane]->b, 4 * WORDS);
+        }
+        for (int i = 0; i < 256; i++) {
+            int lane = i / COUNT, row = WORDS == 4 ? i % COUNT * 2 + lane / 16 : lane / 16 * COUNT + i % COUNT, sum = 0;
+            for (int depth = 0; depth < 16; depth++) sum += a[row][depth] * b[lane % 16][depth];
+            lanes[lane]->sums[i % COUNT] += sum;
+        }
+    }
+};
+
+template <int WORDS, int COUNT>
+void matrix_add(int (&sums)[COUNT], const u32* a, const u32* b) {
+    MatrixAdd<WORDS, COUNT> lane = {sums, a, b};
+    warp_wide<MatrixAdd<WORDS, COUNT>, MatrixAdd<WORDS, COUNT>::combine>(lane);
 }
