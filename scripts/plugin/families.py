@@ -8,14 +8,12 @@ from pathlib import Path
 
 import numpy as np
 from gguf import GGMLQuantizationType as Type
-from writer import CONTEXT, HEAD, VOCABULARY, Model, Writer
+from writer import CONTEXT, HEAD, SUPER_BLOCKS, VOCABULARY, Model, Writer
 
 Keys = dict[str, int | float | list[int]]
-WIDTH, INNER, HEADS, KV_HEADS = 128, 96, 4, 2
+WIDTH, INNER, HEADS, KV_HEADS = Model.width, 96, 4, 2
 # The taps of a short convolution, and the width of a recurrent state and of a low-rank projection.
-TAPS, STATE, RANK = 4, 32, 32
-# MLA's compressed keys and values, and the part of a key that is rotated.
-LATENT, ROTATED = 96, 32
+TAPS, STATE, RANK = 4, Model.state, 32
 
 
 class Family(Writer):
@@ -24,15 +22,15 @@ class Family(Writer):
     def __init__(self, path: Path, model: Model, keys: Keys, layers: int = 2, output_norm: str = "output_norm") -> None:
         super().__init__(path, model.architecture)
         self.model, self.prefix, file = model, "", self.file
-        common: Keys = {"context_length": CONTEXT, "embedding_length": WIDTH, "block_count": layers}
-        common |= {"feed_forward_length": INNER, "rope.freq_base": 5000.0}
+        common: Keys = {"context_length": CONTEXT, "embedding_length": model.width, "block_count": layers}
+        common |= {"feed_forward_length": model.feed_forward, "rope.freq_base": 5000.0}
         common |= {"attention.layer_norm_rms_epsilon": 1e-6, "attention.layer_norm_epsilon": 1e-5}
         for key, value in (common | keys).items():
             add = {int: file.add_uint32, float: file.add_float32, list: file.add_array}[type(value)]
             add(f"{model.architecture}.{key}", value)
         self.vocabulary()
-        self.matrix("token_embd.weight", VOCABULARY, WIDTH, model.matrices, WIDTH**0.5)
-        self.linear("output", VOCABULARY, WIDTH)
+        self.matrix("token_embd.weight", VOCABULARY, model.width, model.matrices, model.width**0.5)
+        self.linear("output", VOCABULARY, model.width)
         self.norms(output_norm)
 
     def layer(self, index: int, *norms: str) -> None:
@@ -42,16 +40,18 @@ class Family(Writer):
     def values(self, name: str, *shape: int, low: float = -0.3, high: float = 0.3) -> None:
         self.file.add_tensor(self.prefix + name, self.random.uniform(low, high, shape).astype(np.float32))
 
-    def norms(self, *names: str, shape: tuple[int, ...] = (WIDTH,)) -> None:
+    def norms(self, *names: str, shape: tuple[int, ...] = ()) -> None:
         for name in names:
-            self.values(f"{name}.weight", *shape, low=0.7, high=1.4)
+            self.values(f"{name}.weight", *(shape or (self.model.width,)), low=0.7, high=1.4)
 
-    def biases(self, *names: str, length: int = WIDTH) -> None:
+    def biases(self, *names: str, length: int = 0) -> None:
         for name in names:
-            self.values(f"{name}.bias", length)
+            self.values(f"{name}.bias", length or self.model.width)
 
     def linear(self, name: str, *shape: int, stored_as: Type | None = None) -> None:
         stored_as = self.model.matrices if stored_as is None else stored_as
+        if stored_as in SUPER_BLOCKS and shape[-1] % 256:
+            stored_as = Type.Q8_0
         self.file.add_tensor(f"{self.prefix}{name}.weight", self.encoded(shape, stored_as), raw_dtype=stored_as)
 
     def decays(self, *shape: int) -> None:
@@ -60,109 +60,122 @@ class Family(Writer):
 
     def attention(self, heads: int = HEADS, is_normed: bool = False, is_gated: bool = False) -> None:
         for name, count in [("q", heads * (1 + is_gated)), ("k", KV_HEADS), ("v", KV_HEADS)]:
-            self.linear(f"attn_{name}", count * HEAD, WIDTH)
-        self.linear("attn_output", WIDTH, heads * HEAD)
+            self.linear(f"attn_{name}", count * self.model.head, self.model.width)
+        self.linear("attn_output", self.model.width, heads * self.model.head)
         if is_normed:
-            self.norms("attn_q_norm", "attn_k_norm", shape=(HEAD,))
+            self.norms("attn_q_norm", "attn_k_norm", shape=(self.model.head,))
 
     def latent_attention(self) -> None:
         """All but the queries."""
-        self.norms("attn_kv_a_norm", shape=(LATENT,))
-        self.linear("attn_kv_a_mqa", LATENT + ROTATED, WIDTH)
-        self.linear("attn_k_b", HEADS, LATENT, HEAD - ROTATED)
-        self.linear("attn_v_b", HEADS, HEAD, LATENT)
-        self.linear("attn_output", WIDTH, HEADS * HEAD)
+        self.norms("attn_kv_a_norm", shape=(self.model.latent,))
+        self.linear("attn_kv_a_mqa", self.model.latent + self.model.rotated, self.model.width)
+        self.linear("attn_k_b", HEADS, self.model.latent, self.model.head - self.model.rotated)
+        self.linear("attn_v_b", HEADS, self.model.head, self.model.latent)
+        self.linear("attn_output", self.model.width, HEADS * self.model.head)
 
     def feed_forward(self, suffix: str = "", *experts: int, is_gated: bool = True) -> None:
+        stored_as = self.model.experts_as if experts else None
         for name in ["gate", "up"] if is_gated else ["up"]:
-            self.linear(f"ffn_{name}{suffix}", *experts, INNER, WIDTH)
-        self.linear(f"ffn_down{suffix}", *experts, WIDTH, INNER)
+            self.linear(f"ffn_{name}{suffix}", *experts, self.model.feed_forward, self.model.width, stored_as=stored_as)
+        self.linear(f"ffn_down{suffix}", *experts, self.model.width, self.model.feed_forward, stored_as=stored_as)
 
     def moe(self, has_bias: bool = True) -> None:
-        self.linear("ffn_gate_inp", self.model.experts, WIDTH, stored_as=Type.F32)
+        self.linear("ffn_gate_inp", self.model.experts, self.model.width, stored_as=Type.F32)
         self.feed_forward("_exps", self.model.experts)
         self.feed_forward("_shexp")
         if has_bias:
             self.biases("exp_probs_b", length=self.model.experts)
 
     def mamba2(self) -> None:
-        inner, heads, groups = MAMBA2
-        convolved = inner + 2 * groups * STATE
-        self.linear("ssm_in", inner + convolved + heads, WIDTH)
+        inner, heads, groups = mamba2_sizes(self.model)
+        convolved = inner + 2 * groups * self.model.state
+        self.linear("ssm_in", inner + convolved + heads, self.model.width)
         self.linear("ssm_conv1d", convolved, TAPS, stored_as=Type.F32)
         self.biases("ssm_conv1d", length=convolved)
         self.biases("ssm_dt", length=heads)
         self.decays(heads, 1)
         self.values("ssm_d", heads, 1)
         self.norms("ssm_norm", shape=(groups, inner // groups))
-        self.linear("ssm_out", WIDTH, inner)
+        self.linear("ssm_out", self.model.width, inner)
 
 
-def head_keys(kv_heads: int | list[int], heads: int = HEADS, keys: int = HEAD, values: int = HEAD) -> Keys:
-    given: Keys = {"head_count": heads, "head_count_kv": kv_heads, "key_length": keys, "value_length": values}
+def head_keys(model: Model, kv_heads: int | list[int], heads: int = HEADS) -> Keys:
+    given: Keys = {"head_count": heads, "head_count_kv": kv_heads, "key_length": model.head, "value_length": model.head}
     return {f"attention.{name}": value for name, value in given.items()}
 
 
-def ssm_keys(inner: int, heads: int, groups: int) -> Keys:
-    given = {"conv_kernel": TAPS, "state_size": STATE, "inner_size": inner, "time_step_rank": heads}
+def ssm_keys(model: Model, inner: int, heads: int, groups: int) -> Keys:
+    given = {"conv_kernel": TAPS, "state_size": model.state, "inner_size": inner, "time_step_rank": heads}
     return {f"ssm.{name}": value for name, value in (given | {"group_count": groups}).items()}
 
 
 def moe_keys(model: Model) -> Keys:
-    given: Keys = {"count": model.experts, "used_count": model.experts_used, "feed_forward_length": INNER}
-    given |= {"shared_count": 1, "shared_feed_forward_length": INNER, "gating_func": 2, "weights_scale": 1.5}
+    given: Keys = {"count": model.experts, "used_count": model.experts_used, "feed_forward_length": model.feed_forward}
+    given |= {
+        "shared_count": 1,
+        "shared_feed_forward_length": model.feed_forward,
+        "gating_func": 2,
+        "weights_scale": 1.5,
+    }
     return {f"expert_{name}": value for name, value in given.items()} | {"leading_dense_block_count": 1}
 
 
-def mla_keys(kv_heads: int | list[int]) -> Keys:
-    given = {"key_length_mla": HEAD, "value_length_mla": HEAD, "kv_lora_rank": LATENT}
-    keys = head_keys(kv_heads, keys=LATENT + ROTATED, values=LATENT) | {"rope.dimension_count": ROTATED}
+def mla_keys(model: Model, kv_heads: int | list[int]) -> Keys:
+    given = {"key_length_mla": model.head, "value_length_mla": model.head, "kv_lora_rank": model.latent}
+    given |= {"key_length": model.latent + model.rotated, "value_length": model.latent}
+    keys = head_keys(model, kv_heads) | {"rope.dimension_count": model.rotated}
     return keys | {f"attention.{name}": value for name, value in given.items()}
 
 
-# The inner width, heads and groups of a Mamba-2 layer.
-MAMBA2 = (2 * WIDTH, 8, 2)
+def mamba2_sizes(model: Model) -> tuple[int, int, int]:
+    """The inner width, heads and groups of a Mamba-2 layer."""
+    return 2 * model.width, 8, 2
 
 
 def qwen35(path: Path, model: Model) -> Family:
     is_moe, key_heads, value_heads = model.architecture == "qwen35moe", 2, 4
-    inner, convolved = value_heads * STATE, (2 * key_heads + value_heads) * STATE
-    keys = head_keys(KV_HEADS) | ssm_keys(inner, value_heads, key_heads) | (moe_keys(model) if is_moe else {})
-    keys |= {"rope.dimension_count": ROTATED, "rope.dimension_sections": [6, 5, 5, 0], "full_attention_interval": 2}
+    inner, convolved = value_heads * model.state, (2 * key_heads + value_heads) * model.state
+    keys = (
+        head_keys(model, KV_HEADS)
+        | ssm_keys(model, inner, value_heads, key_heads)
+        | (moe_keys(model) if is_moe else {})
+    )
+    sections = [model.rotated // 2 - 10, 5, 5, 0]
+    keys |= {"rope.dimension_count": model.rotated, "rope.dimension_sections": sections, "full_attention_interval": 2}
     out = Family(path, model, keys)
     for layer in range(2):
         out.layer(layer, "attn_norm", "post_attention_norm")
         if is_moe:
             out.moe(has_bias=False)
-            out.values("ffn_gate_inp_shexp.weight", WIDTH)
+            out.values("ffn_gate_inp_shexp.weight", model.width)
         else:
             out.feed_forward()
     out.attention(is_normed=True, is_gated=True)
     out.layer(0)
     for name, rows in [("attn_qkv", convolved), ("attn_gate", inner), ("ssm_beta", 4), ("ssm_alpha", 4)]:
-        out.linear(name, rows, WIDTH)
+        out.linear(name, rows, model.width)
     out.linear("ssm_conv1d", convolved, TAPS, stored_as=Type.F32)
     out.biases("ssm_dt", length=value_heads)
     out.decays(value_heads)
-    out.norms("ssm_norm", shape=(STATE,))
-    out.linear("ssm_out", WIDTH, inner)
+    out.norms("ssm_norm", shape=(model.state,))
+    out.linear("ssm_out", model.width, inner)
     return out
 
 
 def deepseek2(path: Path, model: Model) -> Family:
-    out = Family(path, model, mla_keys(1) | moe_keys(model) | {"attention.q_lora_rank": RANK})
+    out = Family(path, model, mla_keys(model, 1) | moe_keys(model) | {"attention.q_lora_rank": RANK})
     for layer in range(2):
         out.layer(layer, "attn_norm", "ffn_norm")
-        out.linear("attn_q_a", RANK, WIDTH)
+        out.linear("attn_q_a", RANK, model.width)
         out.norms("attn_q_a_norm", shape=(RANK,))
-        out.linear("attn_q_b", HEADS * HEAD, RANK)
+        out.linear("attn_q_b", HEADS * model.head, RANK)
         out.latent_attention()
         out.moe() if layer else out.feed_forward()
     return out
 
 
 def glm4moe(path: Path, model: Model) -> Family:
-    out = Family(path, model, head_keys(KV_HEADS) | moe_keys(model) | {"rope.dimension_count": ROTATED})
+    out = Family(path, model, head_keys(model, KV_HEADS) | moe_keys(model) | {"rope.dimension_count": model.rotated})
     for layer in range(2):
         out.layer(layer, "attn_norm", "post_attention_norm")
         out.attention(is_normed=True)
@@ -173,7 +186,9 @@ def glm4moe(path: Path, model: Model) -> Family:
 
 
 def kimi_linear(path: Path, model: Model) -> Family:
-    out = Family(path, model, mla_keys([0, 1]) | moe_keys(model) | {"ssm.conv_kernel": TAPS, "kda.head_dim": STATE})
+    out = Family(
+        path, model, mla_keys(model, [0, 1]) | moe_keys(model) | {"ssm.conv_kernel": TAPS, "kda.head_dim": STATE}
+    )
     inner = HEADS * STATE
     out.layer(0, "attn_norm", "ffn_norm")
     for name in "qkv":
@@ -196,12 +211,14 @@ def kimi_linear(path: Path, model: Model) -> Family:
 
 
 def lfm2(path: Path, model: Model) -> Family:
-    heads = WIDTH // HEAD
-    out = Family(path, model, head_keys([0, KV_HEADS], heads) | {"shortconv.l_cache": 3}, output_norm="token_embd_norm")
+    heads = model.width // model.head
+    out = Family(
+        path, model, head_keys(model, [0, KV_HEADS], heads) | {"shortconv.l_cache": 3}, output_norm="token_embd_norm"
+    )
     out.layer(0, "attn_norm", "ffn_norm")
-    out.linear("shortconv.in_proj", 3 * WIDTH, WIDTH)
-    out.linear("shortconv.conv", WIDTH, 3, stored_as=Type.F32)
-    out.linear("shortconv.out_proj", WIDTH, WIDTH)
+    out.linear("shortconv.in_proj", 3 * model.width, model.width)
+    out.linear("shortconv.conv", model.width, 3, stored_as=Type.F32)
+    out.linear("shortconv.out_proj", model.width, model.width)
     out.feed_forward()
     out.layer(1, "attn_norm", "ffn_norm")
     out.attention(heads, is_normed=True)
@@ -210,7 +227,9 @@ def lfm2(path: Path, model: Model) -> Family:
 
 
 def granite_hybrid(path: Path, model: Model) -> Family:
-    out = Family(path, model, head_keys([0, KV_HEADS]) | ssm_keys(*MAMBA2) | {"residual_scale": 0.7})
+    out = Family(
+        path, model, head_keys(model, [0, KV_HEADS]) | ssm_keys(model, *mamba2_sizes(model)) | {"residual_scale": 0.7}
+    )
     for layer, mixer in enumerate([out.mamba2, out.attention]):
         out.layer(layer, "attn_norm", "ffn_norm")
         mixer()
@@ -219,7 +238,11 @@ def granite_hybrid(path: Path, model: Model) -> Family:
 
 
 def nemotron_h(path: Path, model: Model) -> Family:
-    keys = head_keys([0, KV_HEADS, 0]) | ssm_keys(*MAMBA2) | {"feed_forward_length": [0, 0, INNER]}
+    keys = (
+        head_keys(model, [0, KV_HEADS, 0])
+        | ssm_keys(model, *mamba2_sizes(model))
+        | {"feed_forward_length": [0, 0, INNER]}
+    )
     # Without this key, b7423 divides by the count of experts.
     out = Family(path, model, keys | {"expert_feed_forward_length": INNER}, layers=3)
     for layer, only_part in enumerate([out.mamba2, out.attention, lambda: out.feed_forward(is_gated=False)]):
@@ -230,7 +253,7 @@ def nemotron_h(path: Path, model: Model) -> Family:
 
 def mamba(path: Path, model: Model) -> Family:
     inner = 2 * WIDTH
-    out = Family(path, model, {"attention.head_count": 0} | ssm_keys(inner, RANK, 0))
+    out = Family(path, model, {"attention.head_count": 0} | ssm_keys(model, inner, RANK, 0))
     for layer in range(2):
         out.layer(layer, "attn_norm")
         out.linear("ssm_in", 2 * inner, WIDTH)

@@ -2,6 +2,8 @@
 #include <ggml-alloc.h>
 #include <ggml-backend.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include "require.h"
 
@@ -99,6 +101,49 @@ static void events_can_be_waited_for(void) {
     ggml_backend_event_free(event);
 }
 
+// Through pageable memory, the device's pinned memory, and memory that the host has registered.
+static void copies_in_the_background_arrive(ggml_backend_reg_t registry) {
+    bool (*pin)(void *, size_t) = ggml_backend_reg_get_proc_address(registry, "ggml_backend_register_host_buffer");
+    void (*unpin)(void *) = ggml_backend_reg_get_proc_address(registry, "ggml_backend_unregister_host_buffer");
+    ggml_backend_buffer_type_t type = ggml_backend_dev_buffer_type(device), host = ggml_backend_dev_host_buffer_type(device);
+    struct ggml_tensor *first = matrix(type), *second = matrix(type), *pinned = matrix(host ? host : ggml_backend_cpu_buffer_type());
+    REQUIRE(pin && unpin && pin(values, sizeof values) == !!getenv("GGML_CUDA_REGISTER_HOST"));
+    const char *sources[] = {(char *)values, pinned->data};
+    for (int i = 0; i < 2; i++) {
+        ggml_backend_buffer_clear(first->buffer, 0);
+        ggml_backend_buffer_clear(second->buffer, 0);
+        ggml_backend_tensor_set_async(backend, first, sources[i], 0, 7);
+        ggml_backend_tensor_set_async(backend, first, sources[i] + 7, 7, sizeof values - 7);
+        ggml_backend_tensor_copy_async(backend, backend, first, second);
+        ggml_backend_synchronize(backend);
+        void *destination = i ? pinned->data : result;
+        memset(destination, 0, sizeof values);
+        ggml_backend_tensor_get_async(backend, second, destination, 0, sizeof values);
+        ggml_backend_synchronize(backend);
+        REQUIRE(!memcmp(destination, values, sizeof values));
+    }
+    unpin(values);
+}
+
+// The file is sparse. Its first two matrices share a page, and the last lies beyond the reach of any one buffer.
+static void a_mapped_file_may_exceed_the_largest_buffer(void) {
+    size_t largest = ggml_backend_buft_get_max_size(ggml_backend_dev_buffer_type(device));
+    size_t starts[] = {32, 32 + sizeof values, largest + 64}, size = starts[2] + sizeof values;
+    FILE *file = tmpfile();
+    for (int i = 0; i < 3; i++) REQUIRE(file && pwrite(fileno(file), values, sizeof values, starts[i]) == sizeof values);
+    char *mapped = mmap(NULL, size, PROT_READ, MAP_SHARED, fileno(file), 0);
+    ggml_backend_buffer_t buffer = ggml_backend_dev_buffer_from_host_ptr(device, mapped, size, sizeof values);
+    REQUIRE(mapped != MAP_FAILED && buffer);
+    for (int i = 0; i < 3; i++) {
+        struct ggml_tensor *tensor = ggml_new_tensor_2d(context, GGML_TYPE_F32, COLUMNS, ROWS);
+        REQUIRE(ggml_backend_tensor_alloc(buffer, tensor, mapped + starts[i]) == GGML_STATUS_SUCCESS);
+        struct ggml_tensor *copy = ggml_relu(context, tensor);
+        REQUIRE(compute(copy) == GGML_STATUS_SUCCESS && holds(copy, values));
+    }
+    ggml_backend_buffer_free(buffer);
+    REQUIRE(munmap(mapped, size) == 0 && fclose(file) == 0 && puts("mapped a file") >= 0);
+}
+
 int main(int argc, char **argv) {
     ggml_backend_load_all();
     size_t registries = ggml_backend_reg_count();
@@ -118,8 +163,10 @@ int main(int argc, char **argv) {
     a_result_may_overlap_its_input();
     an_op_in_place_stays_with_its_tensor();
     errors_are_statuses();
-    events_can_be_waited_for();
+    copies_in_the_background_arrive(registry);
     repacked_matrices_read_back_as_written(extra(device)[0]);
+    if (properties.caps.buffer_from_host_ptr && !is_cpu()) a_mapped_file_may_exceed_the_largest_buffer();
+    events_can_be_waited_for();
     ggml_backend_free(backend);
     return 0;
 }

@@ -1,21 +1,24 @@
 // Runs a model in libllama and writes rows of logits or embeddings: each a 32-bit count and that many floats.
 //
 //     logits MODEL OUTPUT [devices=A,B] [layers=N] [mmap=0] [flash=0] [cache=TYPE] [lora=FILE] [scenario=NAME]
-//         [experts=DEVICE] [hold=1]
+//         [experts=DEVICE] [split=row] [shares=N] [prompt=N] [steps=N] [overwrite=FILE] [blas=0] [hold=1]
+//
+// With devices=any, llama.cpp chooses. With shares=N, the first N devices get equal shares.
 #include <llama.h>
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "require.h"
 
-enum { PROMPT = 45, STEPS = 6, SEQUENCES = 4 };
+enum { SEQUENCES = 4 };
 
 static char **arguments;
 static FILE *output;
 static struct llama_context *context;
 static struct llama_batch batch;
-static int vocabulary, width;
+static int vocabulary, width, prompt, steps;
 
 static const char *option(const char *name, const char *otherwise) {
     size_t length = strlen(name);
@@ -54,7 +57,7 @@ static int run(void) {
 }
 
 static void step(int sequences, int start) {
-    for (int position = start; position < start + STEPS; position++) {
+    for (int position = start; position < start + steps; position++) {
         for (int sequence = 0; sequence < sequences; sequence++) add(sequence, position, 1, 1);
         REQUIRE(run() == 0);
     }
@@ -93,39 +96,50 @@ static void play(void) {
     if (scenario("abort") || scenario("fail")) {
         int calls = 0;
         if (scenario("abort")) llama_set_abort_callback(context, abort_soon, &calls);
-        add(0, 0, PROMPT, 1);
+        add(0, 0, prompt, 1);
         int status = run();
         REQUIRE(scenario("abort") ? status == 2 : status < 0);
         llama_set_abort_callback(context, NULL, NULL);
         llama_memory_clear(memory, false);
     }
+    if (scenario("fail-late")) {
+        // The failure is found after its call has returned, so it spoils the logits and is the next call's status.
+        add(0, 0, prompt, 1);
+        REQUIRE(llama_decode(context, batch) == 0 && isnan(llama_get_logits_ith(context, -1)[0]));
+        llama_memory_clear(memory, false);
+        REQUIRE(run() < 0);
+        llama_memory_clear(memory, false);
+    }
     int sequences = scenario("streams") || scenario("unified") ? SEQUENCES : 1;
-    for (int sequence = 0; sequence < sequences; sequence++) add(sequence, 0, PROMPT, 5);
+    for (int sequence = 0; sequence < sequences; sequence++) add(sequence, 0, prompt, 5);
     REQUIRE(run() == 0);
     if (scenario("state")) restore_after_clearing();
     if (scenario("shift")) {
         REQUIRE(llama_memory_seq_rm(memory, 0, 4, 24));
-        llama_memory_seq_add(memory, 0, 24, PROMPT, -20);
+        llama_memory_seq_add(memory, 0, 24, prompt, -20);
     }
-    step(sequences, scenario("shift") ? PROMPT - 20 : PROMPT);
+    step(sequences, scenario("shift") ? prompt - 20 : prompt);
 }
 
 static struct llama_model *load(const char *path) {
     static ggml_backend_dev_t devices[8];
     char *names = strdup(option("devices", ""));
     int count = 0;
-    for (char *name = strtok(names, ","); name && count < 7; name = strtok(NULL, ","))
+    bool is_any = !strcmp(names, "any");
+    for (char *name = strtok(names, ","); name && !is_any && count < 7; name = strtok(NULL, ","))
         REQUIRE((devices[count++] = ggml_backend_dev_by_name(name)));
     free(names);
     struct llama_model_params parameters = llama_model_default_params();
-    parameters.devices = devices;
+    parameters.devices = is_any ? NULL : devices;
+    if (option("split", NULL)) parameters.split_mode = LLAMA_SPLIT_MODE_ROW;
     parameters.n_gpu_layers = atoi(option("layers", "99"));
+    static float shares[128];
+    for (int i = 0; i < atoi(option("shares", option("experts", NULL) ? "1" : "0")); i++) shares[i] = 1;
+    parameters.tensor_split = shares;
     if (option("experts", NULL)) {
         // As -ts 1,0 -ot exps=DEVICE.
-        static float shares[128] = {1};
         static struct llama_model_tensor_buft_override overrides[2] = {{.pattern = "exps"}};
         overrides[0].buft = ggml_backend_dev_buffer_type(ggml_backend_dev_by_name(option("experts", NULL)));
-        parameters.tensor_split = shares;
         parameters.tensor_buft_overrides = overrides;
     }
 #ifdef HAS_LLAMA_LOAD_MODE
@@ -134,6 +148,14 @@ static struct llama_model *load(const char *path) {
     parameters.use_mmap = atoi(option("mmap", "1"));
 #endif
     return llama_model_load_from_file(path, parameters);
+}
+
+// Only a model that runs from its mapped file sees the change.
+static void overwrite(const char *path, const char *with) {
+    FILE *to = fopen(path, "r+b"), *from = fopen(with, "rb");
+    REQUIRE(to && from);
+    for (int byte; (byte = getc(from)) != EOF;) putc(byte, to);
+    REQUIRE(fclose(to) == 0 && fclose(from) == 0);
 }
 
 static struct llama_context *open_context(struct llama_model *model) {
@@ -159,9 +181,15 @@ int main(int argc, char **argv) {
     REQUIRE(argc >= 3 && (output = fopen(argv[2], "wb")));
     arguments = argv + 3;
     ggml_backend_load_all();
+    // llama.cpp pipelines nothing beside its BLAS backend, which has no events.
+    ggml_backend_reg_t blas = ggml_backend_reg_by_name("BLAS");
+    if (blas && !atoi(option("blas", "1"))) ggml_backend_unload(blas);
     llama_backend_init();
     struct llama_model *model = load(argv[1]);
     REQUIRE(model && (context = open_context(model)));
+    if (option("overwrite", NULL)) overwrite(argv[1], option("overwrite", NULL));
+    prompt = atoi(option("prompt", "45"));
+    steps = atoi(option("steps", "6"));
     vocabulary = llama_vocab_n_tokens(llama_model_get_vocab(model));
     width = llama_model_n_embd(model);
     if (option("lora", NULL)) {

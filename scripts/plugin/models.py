@@ -1,6 +1,6 @@
 """Writes GGUF models with random weights, in the architectures that the plugin is tested with.
 
-models.py FOLDER            tiny ones for the tests, each as ARCHITECTURE-{f32,f16,quantized}.gguf
+models.py FOLDER            tiny ones for the tests, each as ARCHITECTURE-{f32,f16,quantized}.gguf, and basket-*.gguf
 models.py FOLDER --timing   two expert models that are large enough to time
 """
 
@@ -9,11 +9,26 @@ from dataclasses import replace
 from pathlib import Path
 
 import gguf
-from families import FAMILIES
+from families import FAMILIES, INNER
 from gguf import GGMLQuantizationType as Type
 from writer import CONTEXT, HEAD, VOCABULARY, Model, Writer, finish
 
 ARCHITECTURES = ["llama", "qwen2", "qwen2vl", "qwen3", "qwen3vl", "gemma2", "gemma3", "qwen3moe", "gpt-oss", "bert"]
+# The models that people run, with their own types, heads and states, but narrow and with few layers and experts.
+NARROW = Model("", Type.Q4_K, Type.Q4_K, width=256, feed_forward=256, head=128, state=128, experts=4, experts_used=4)
+BASKET = {
+    "llama-q4_k": replace(NARROW, architecture="llama", heads=2),
+    "llama-iq3_s": replace(NARROW, architecture="llama", heads=2, matrices=Type.IQ3_S),
+    "llama-iq2_xs": replace(NARROW, architecture="llama", heads=2, matrices=Type.IQ2_XS),
+    "gemma3": replace(NARROW, architecture="gemma3", heads=2, head=256, matrices=Type.Q4_0),
+    "qwen35": replace(NARROW, architecture="qwen35", head=256, rotated=64),
+    "qwen35moe": replace(NARROW, architecture="qwen35moe", head=256, rotated=64),
+    "qwen35moe-iq3_xxs": replace(NARROW, architecture="qwen35moe", head=256, rotated=64, experts_as=Type.IQ3_XXS),
+    "gpt-oss": replace(NARROW, architecture="gpt-oss", head=64, matrices=Type.Q8_0, experts_as=Type.MXFP4),
+    "deepseek2": replace(NARROW, architecture="deepseek2", head=256, latent=512, rotated=64),
+    "lfm2": replace(NARROW, architecture="lfm2", head=64),
+    "granitehybrid": replace(NARROW, architecture="granitehybrid"),
+}
 
 
 def write_metadata(file: gguf.GGUFWriter, model: Model, kv_heads: int) -> None:
@@ -24,8 +39,8 @@ def write_metadata(file: gguf.GGUFWriter, model: Model, kv_heads: int) -> None:
     file.add_feed_forward_length(model.feed_forward)
     file.add_head_count(model.heads)
     file.add_head_count_kv(kv_heads)
-    file.add_key_length(HEAD)
-    file.add_value_length(HEAD)
+    file.add_key_length(model.head)
+    file.add_value_length(model.head)
     if kind == "bert":
         file.add_layer_norm_eps(1e-12)
         file.add_causal_attention(False)
@@ -53,8 +68,8 @@ def write_metadata(file: gguf.GGUFWriter, model: Model, kv_heads: int) -> None:
 
 def write_layer(out: Writer, model: Model, layer: str, kv_heads: int) -> None:
     kind, width, inner = model.architecture, model.width, model.feed_forward
-    shapes = {"attn_q": (model.heads * HEAD, width), "attn_output": (width, model.heads * HEAD)}
-    shapes |= {"attn_k": (kv_heads * HEAD, width), "attn_v": (kv_heads * HEAD, width)}
+    shapes = {"attn_q": (model.heads * model.head, width), "attn_output": (width, model.heads * model.head)}
+    shapes |= {"attn_k": (kv_heads * model.head, width), "attn_v": (kv_heads * model.head, width)}
     feed_forward = {"ffn_gate": (inner, width), "ffn_up": (inner, width), "ffn_down": (width, inner)}
     if kind == "bert":
         del feed_forward["ffn_gate"]
@@ -78,8 +93,8 @@ def write_layer(out: Writer, model: Model, layer: str, kv_heads: int) -> None:
         if kind == "bert":
             out.bias(f"{layer}.{name}.bias", width)
     if kind in ("qwen3", "qwen3vl", "qwen3moe", "gemma3"):
-        out.gain(f"{layer}.attn_q_norm.weight", HEAD)
-        out.gain(f"{layer}.attn_k_norm.weight", HEAD)
+        out.gain(f"{layer}.attn_q_norm.weight", model.head)
+        out.gain(f"{layer}.attn_k_norm.weight", model.head)
     if kind == "gpt-oss":
         out.bias(f"{layer}.attn_sinks.weight", model.heads, spread=2.0)
         out.bias(f"{layer}.ffn_gate_inp.bias", model.experts)
@@ -90,7 +105,7 @@ def write_model(path: Path, model: Model) -> None:
         return finish(FAMILIES[model.architecture](path, model).file)
     kind, out = model.architecture, Writer(path, model.architecture)
     if kind in ("llama", "qwen2", "qwen2vl", "bert"):
-        model = replace(model, width=model.heads * HEAD)
+        model = replace(model, width=model.heads * model.head)
     if kind == "gemma3":
         # Only every sixth layer sees the whole context.
         model = replace(model, layers=6)
@@ -112,7 +127,7 @@ def write_model(path: Path, model: Model) -> None:
     if untied:
         out.matrix("output.weight", VOCABULARY, model.width, model.matrices)
     if kind == "llama":
-        out.gain("rope_freqs.weight", HEAD // 2)
+        out.gain("rope_freqs.weight", model.head // 2)
     for layer in range(model.layers):
         write_layer(out, model, f"blk.{layer}", kv_heads)
     finish(out.file)
@@ -169,16 +184,19 @@ def main() -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for kind in ["qwen3moe", "gpt-oss"] if arguments.timing else [*ARCHITECTURES, *FAMILIES]:
         matrices = Type.Q4_0 if kind.startswith("qwen") else Type.Q8_0
-        quantized = Model(kind, matrices, Type.MXFP4 if kind == "gpt-oss" else matrices)
+        plain = Model(kind, Type.F32, Type.F32, feed_forward=INNER if kind in FAMILIES else Model.feed_forward)
+        quantized = replace(plain, matrices=matrices, experts_as=Type.MXFP4 if kind == "gpt-oss" else matrices)
         if arguments.timing:
             large = replace(quantized, width=2048, feed_forward=768, layers=3, experts=36, experts_used=4)
             write_model(folder / f"{kind}-timing.gguf", replace(large, distinct_experts=1))
             continue
-        write_model(folder / f"{kind}-f32.gguf", Model(kind, Type.F32, Type.F32))
+        write_model(folder / f"{kind}-f32.gguf", plain)
         # Coarser rounding could tip a close choice between experts, so these use them all, in each token's own order.
-        for name, model in [("f16", Model(kind, Type.F16, Type.F16)), ("quantized", quantized)]:
+        for name, model in [("f16", replace(plain, matrices=Type.F16, experts_as=Type.F16)), ("quantized", quantized)]:
             write_model(folder / f"{kind}-{name}.gguf", replace(model, experts=4, experts_used=4))
     if not arguments.timing:
+        for name, model in BASKET.items():
+            write_model(folder / f"basket-{name}.gguf", model)
         write_llama_adapter(folder / "llama-lora.gguf")
         write_model(folder / "vision.gguf", Model("llama", Type.F32, Type.F32, reads_pictures=True))
         write_vision_tower(folder / "vision-mmproj.gguf")

@@ -8,6 +8,8 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 
 CONTEXT, VOCABULARY, HEAD = 1024, 333, 64
+# The F16 numbers that start a block of 256 values, in proportion: its scale, and any that centres the values.
+SUPER_BLOCKS = {Type.Q4_K: [1, 7.5], Type.IQ3_S: [1], Type.IQ3_XXS: [1], Type.IQ2_XS: [1]}
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,11 @@ class Model:
     width: int = 128
     feed_forward: int = 160
     heads: int = 4
+    head: int = HEAD
+    # The width of a recurrent state; MLA's compressed keys and values; and the part of a key that is rotated.
+    state: int = 32
+    latent: int = 96
+    rotated: int = 32
     layers: int = 2
     experts: int = 8
     experts_used: int = 2
@@ -32,8 +39,19 @@ class Writer:
         self.random = np.random.default_rng(0)
 
     def encoded(self, shape: tuple[int, ...], stored_as: Type, gain: float = 1) -> np.ndarray:
-        values = self.random.standard_normal(shape, np.float32) * np.float32(gain / shape[-1] ** 0.5)
-        return np.asarray(gguf.quantize(values, stored_as))
+        spread = gain / shape[-1] ** 0.5
+        if stored_as in SUPER_BLOCKS:
+            return self.super_blocks(int(np.prod(shape)) // 256, stored_as, spread).reshape(*shape[:-1], -1)
+        return np.asarray(gguf.quantize(self.random.standard_normal(shape, np.float32) * np.float32(spread), stored_as))
+
+    def super_blocks(self, count: int, stored_as: Type, spread: float) -> np.ndarray:
+        """The package cannot quantize to these types, so the codes are drawn, and the scale is fitted to them."""
+        blocks = self.random.integers(0, 256, (count, gguf.GGML_QUANT_SIZES[stored_as][1]), np.uint8)
+        factors = np.array(SUPER_BLOCKS[stored_as], np.float32)
+        blocks[:, : 2 * len(factors)] = factors.astype(np.float16).view(np.uint8)
+        factors *= spread / gguf.dequantize(blocks, stored_as).std()
+        blocks[:, : 2 * len(factors)] = factors.astype(np.float16).view(np.uint8)
+        return blocks
 
     def matrix(self, name: str, rows: int, columns: int, stored_as: Type, gain: float = 1) -> None:
         self.file.add_tensor(name, self.encoded((rows, columns), stored_as, gain), raw_dtype=stored_as)

@@ -1,11 +1,17 @@
 //! Any backend can be a llama.cpp plugin. This one offers two simulated GPUs, `Axletree-SIM0` and `Axletree-SIM1`,
-//! and `Axletree-SIM2`, whose second run fails.
+//! and `Axletree-SIM2`, whose second run fails. All are worth borrowing for a prompt's experts.
 
 use axletree::backend::Backend;
+use axletree::{Node, Op, Support};
 use axletree_conformance::{Fault, Simulator, SimulatorOptions};
 
 fn backend() -> impl Backend {
-    let gpus = ["SIM0", "SIM1", "SIM2"].map(|name| Simulator::new(name, SimulatorOptions::default().pinned(true)));
+    let supports = |node: &Node| match node.op() {
+        Op::MatMulId if node.output().layout.shape()[2] > 1 => Support::Offload,
+        _ => Support::Yes,
+    };
+    let gpus =
+        ["SIM0", "SIM1", "SIM2"].map(|name| Simulator::new(name, SimulatorOptions::default().supports(supports)));
     gpus[2].fail(Fault::Run, 1);
     Simulator::backend("SIM", &gpus)
 }

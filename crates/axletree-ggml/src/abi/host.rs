@@ -19,7 +19,7 @@ pub(crate) enum Level {
 /// Each field is the function of its name with `ggml_` before it.
 macro_rules! calls {
     ($($name:ident($($argument:ty),*) $(-> $result:ty)?;)*) => {
-        /// What it takes to drive the host's own CPU backend.
+        /// What it takes to drive the host's own CPU backend and buffers.
         pub(crate) struct Calls {
             $(pub(crate) $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
         }
@@ -42,6 +42,8 @@ calls! {
     backend_dev_init(Word, *const c_char) -> Word;
     backend_buft_is_host(Word) -> bool;
     backend_buffer_get_base(Word) -> *mut u8;
+    backend_tensor_set(&Tensor, *const u8, usize, usize);
+    backend_tensor_get(&Tensor, *mut u8, usize, usize);
     backend_graph_compute(Word, Word) -> c_int;
     backend_free(Word);
 }
@@ -114,6 +116,23 @@ impl Host {
             )
         };
         (!device.is_null()).then_some(device)
+    }
+
+    /// The type of each device whose backend's name is wanted, if its list of devices can be seen from here.
+    pub(crate) fn device_types(&self, is_wanted: impl Fn(&str) -> bool) -> Vec<c_int> {
+        // SAFETY: these are ggml's declarations, and each index is below the count.
+        let list = || unsafe {
+            let count = self.library.function::<unsafe extern "C" fn() -> usize>("ggml_backend_dev_count")?;
+            let get = self.library.function::<unsafe extern "C" fn(usize) -> Word>("ggml_backend_dev_get")?;
+            let name = self.library.function::<unsafe extern "C" fn(Word) -> *const c_char>("ggml_backend_reg_name")?;
+            let kind = self.library.function::<unsafe extern "C" fn(Word) -> c_int>("ggml_backend_dev_type")?;
+            let wanted = (0..count()).map(|index| get(index)).filter(|&device| {
+                let registry = (self.calls.backend_dev_backend_reg)(device);
+                !registry.is_null() && is_wanted(text(name(registry)))
+            });
+            Ok::<_, Error>(wanted.map(|device| kind(device)).collect())
+        };
+        list().unwrap_or_default()
     }
 
     /// # Safety
@@ -213,6 +232,11 @@ impl Host {
     pub(crate) unsafe fn buffer_fields<'a>(&self, buffer: Word) -> Option<&'a BufferFields> {
         // SAFETY: the fields follow the measured table.
         (!buffer.is_null()).then(|| unsafe { &*buffer.cast::<Word>().add(self.geometry.buffer_slots).cast() })
+    }
+
+    /// The buffer type that the model loader is trying for this tensor, if it is.
+    pub(crate) fn buffer_type_on_trial(&self, tensor: &Tensor) -> Option<Word> {
+        self.buffer_of(tensor).filter(|buffer| buffer.is_trial()).map(|buffer| buffer.buffer_type)
     }
 
     /// The buffer that holds the tensor, once it has one.

@@ -17,7 +17,8 @@ pub(crate) use host::{Host, Level, text};
 pub(crate) use library::Library;
 pub(crate) use loader::{BASE_NAMES, CPU_PREFIX, SUFFIX, file_holding, keep_loaded};
 pub(crate) use tables::{
-    BackendTable, BufferTable, BufferTypeTable, CpuBackendTable, CpuDeviceTable, DeviceTable, RegistryTable, Words,
+    BackendTable, BackgroundTable, BufferTable, BufferTypeTable, CpuBackendTable, CpuDeviceTable, DeviceTable,
+    RegistryTable, Words,
 };
 pub(crate) use tensor::{MAX_SOURCES, PARAMETER_WORDS, Tensor};
 
@@ -97,6 +98,11 @@ impl BufferFields {
 
     pub(crate) fn holds_weights(&self) -> bool {
         self.usage == 1
+    }
+
+    /// Whether it is the empty buffer with which the model loader asks if a weight may go in its buffer type.
+    pub(crate) fn is_trial(&self) -> bool {
+        self.size == 0
     }
 }
 

@@ -128,13 +128,27 @@ pub(crate) struct BackendTable {
     pub(crate) wait_for_event: Word,
     pub(crate) optimize: Word,
     pub(crate) device: Word,
+    pub(crate) background: Option<BackgroundTable>,
+}
+
+/// The functions of a backend whose calls return before their work is done.
+pub(crate) struct BackgroundTable {
+    pub(crate) write: Word,
+    pub(crate) read: Word,
+    pub(crate) copy: Word,
+    pub(crate) synchronize: Word,
 }
 
 impl BackendTable {
     pub(crate) fn words(&self, geometry: &Geometry) -> Words {
         let slots = geometry.backend_slots;
+        let [write, read, copy, synchronize] = self
+            .background
+            .as_ref()
+            .map_or([null(); 4], |table| [table.write, table.read, table.copy, table.synchronize]);
         Words::of(&[
-            (0, &[self.guid.as_ptr().cast(), self.name, self.free]),
+            (0, &[self.guid.as_ptr().cast(), self.name, self.free, write, read]),
+            (compute_word(slots) - 6, &[copy, synchronize]),
             (compute_word(slots), &[self.compute, self.record_event, self.wait_for_event, self.optimize, self.device]),
         ])
     }

@@ -5,10 +5,11 @@ use std::ffi::c_void;
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, Once, OnceLock};
 
-use axletree_core::{Buffer, DType, Error, ErrorKind, HostMemory, Layout, Result};
+use axletree_core::{Buffer, DType, Error, ErrorKind, HostMemory, Layout, Result, Split};
 
 use super::buffer_type::{self, Role};
-use super::{device, host, lock, log, logged, pages, release, repacks};
+use super::progress::NAN_BYTE;
+use super::{device, host, lock, log, logged, pages, pinned, release, repacks};
 use crate::abi::{BufferTable, Level, Tensor, Word};
 
 /// A mapped file is copied, and given back, this many bytes at a time.
@@ -17,8 +18,7 @@ const CHUNK: usize = 4 << 20;
 /// What lies behind one of the host's buffer objects.
 pub(super) struct Memory {
     buffer_type: &'static buffer_type::Exported,
-    /// All of the buffer, through which plain tensors of any type are read and written.
-    bytes: axletree_core::Tensor,
+    buffer: Buffer,
     /// The address of the first byte for the host, which is made up unless the host may follow it.
     base: usize,
     /// The host's reads and writes have no status, so their failure is kept to fail every later graph.
@@ -31,21 +31,51 @@ pub(super) struct Memory {
 }
 
 pub(super) fn allocate(buffer_type: &'static buffer_type::Exported, size: usize) -> Result<Word> {
-    export(buffer_type, buffer_type.memory.allocate(size.div_ceil(4).saturating_mul(4))?, size)
+    let buffer = buffer_type.memory.allocate(size.div_ceil(4).saturating_mul(4))?;
+    if buffer_type.role == Role::Pinned {
+        pinned::add(&buffer);
+    }
+    let is_addressable = buffer_type.memory.info().is_host;
+    Ok(export(buffer_type, buffer, size, is_addressable))
 }
 
 /// # Safety
 /// The `size` bytes at `start` outlive the buffer.
 pub(super) unsafe fn wrap(buffer_type: &'static buffer_type::Exported, start: *mut u8, size: usize) -> Result<Word> {
     let start = NonNull::new(start).ok_or_else(|| Error::new(ErrorKind::InvalidInput, "the host's memory is null"))?;
+    let mapped = buffer_type.device.device.mapped_buffer_type();
     // SAFETY: the caller vouches for the bytes.
-    export(buffer_type, buffer_type.memory.import(unsafe { HostMemory::from_raw(start, size, ()) })?, size)
+    let bytes = unsafe {
+        // A GPU takes writable memory whole, and read-only memory in views of the tensors that are used.
+        let is_file = || pages::MappedFile::holding(std::slice::from_raw_parts(start.as_ptr(), size)).is_some();
+        let is_read_only = mapped.is_some_and(|memory| size > memory.info().max_size / 2 || is_file());
+        if is_read_only { read_only(start.as_ptr(), size) } else { HostMemory::from_raw(start, size, ()) }
+    };
+    Ok(export(buffer_type, mapped.unwrap_or(&buffer_type.memory).import(bytes)?, size, true))
 }
 
-fn export(buffer_type: &'static buffer_type::Exported, buffer: Buffer, size: usize) -> Result<Word> {
-    let bytes = buffer.tensor(Layout::new(DType::I32, &[buffer.size() / 4])?)?;
+/// # Safety
+/// The `size` bytes at `start` outlive the result.
+pub(super) unsafe fn read_only(start: *const u8, size: usize) -> HostMemory {
+    // SAFETY: the caller vouches for the bytes.
+    HostMemory::read_only(unsafe { std::slice::from_raw_parts(start, size) })
+}
+
+/// Bytes of a buffer, whatever they hold, as a tensor of the one type whose values are a byte each.
+pub(super) fn bytes_of(buffer: &Buffer, offset: usize, len: usize) -> Result<axletree_core::Tensor> {
+    buffer.tensor(Layout::new(DType::F8_E4M3, &[len])?.at(offset)?)
+}
+
+/// Whether the tensor is a model's, in memory that the CPU can address.
+pub(super) fn holds_host_weights(tensor: &Tensor) -> bool {
+    // SAFETY: a tensor's buffer has one of the host's buffer types.
+    let is_host = |buffer_type| unsafe { (host().calls.backend_buft_is_host)(buffer_type) };
+    host().buffer_of(tensor).is_some_and(|buffer| buffer.holds_weights() && is_host(buffer.buffer_type))
+}
+
+fn export(buffer_type: &'static buffer_type::Exported, buffer: Buffer, size: usize, is_addressable: bool) -> Word {
     let base = match buffer.host_memory() {
-        Some(memory) if buffer_type.memory.info().is_host => memory.as_ptr().expose_provenance(),
+        Some(memory) if is_addressable => memory.as_ptr().expose_provenance(),
         _ => buffer_type::alignment(buffer_type).max(4096),
     };
     let table = BufferTable {
@@ -59,14 +89,14 @@ fn export(buffer_type: &'static buffer_type::Exported, buffer: Buffer, size: usi
     };
     let memory = Arc::into_raw(Arc::new(Memory {
         buffer_type,
-        bytes,
+        buffer,
         base,
         failure: OnceLock::new(),
         experts: Mutex::default(),
         has_weights: OnceLock::new(),
         locked: Once::new(),
     }));
-    Ok(host().new_buffer(buffer_type.as_word(), &table, memory.cast(), size))
+    host().new_buffer(buffer_type.as_word(), &table, memory.cast(), size)
 }
 
 impl Memory {
@@ -92,7 +122,11 @@ impl Memory {
     }
 
     pub(super) fn buffer(&self) -> &Buffer {
-        self.bytes.buffer()
+        &self.buffer
+    }
+
+    pub(super) fn split(&self) -> Option<&'static Split> {
+        self.buffer_type.split.as_ref()
     }
 
     pub(super) fn check(&self) -> Result<()> {
@@ -149,8 +183,20 @@ impl Memory {
     pub(super) fn locate(&self, tensor: &Tensor) -> Result<(axletree_core::Tensor, usize)> {
         match self.role_of(tensor).weights(tensor) {
             Some(weights) => Ok((self.buffer().tensor(weights.at(self.offset(tensor.root())?)?)?, tensor.view_offset)),
-            None => Ok((self.bytes.clone(), self.offset(tensor)?)),
+            None => Ok((bytes_of(&self.buffer, self.offset(tensor)?, host().size_of(tensor))?, 0)),
         }
+    }
+
+    /// Some bytes of a tensor, unless it is repacked.
+    pub(super) fn plain_bytes(
+        &self,
+        tensor: &Tensor,
+        offset: usize,
+        len: usize,
+    ) -> Result<Option<axletree_core::Tensor>> {
+        self.check()?;
+        let start = self.offset(tensor)? + offset;
+        self.role_of(tensor).weights(tensor).is_none().then(|| bytes_of(&self.buffer, start, len)).transpose()
     }
 
     /// Says whether `work` succeeded.
@@ -182,6 +228,9 @@ unsafe extern "C" fn free(buffer: Word) {
     // SAFETY: the host frees each of our buffers once, which gives up the count from `allocate`.
     let memory = unsafe { host().buffer_fields(buffer).map(|fields| Arc::from_raw(fields.context.cast::<Memory>())) };
     if let Some(memory) = memory {
+        pinned::remove(&memory.buffer);
+        // The host may unmap its file next, so work in flight has to end.
+        let _ = logged(|| memory.buffer.reset());
         release((memory.buffer_type.device.caches.forget(&memory), memory));
     }
 }
@@ -233,9 +282,14 @@ unsafe extern "C" fn read(buffer: Word, tensor: &Tensor, data: *mut u8, offset: 
     // SAFETY: the host passes our buffer and room for `size` bytes, never 0.
     unsafe {
         let data = std::slice::from_raw_parts_mut(data, size);
-        if !access(buffer, tensor, offset, |holder, offset| holder.read_at(offset, data)) {
-            // NaNs cannot be taken for a result.
-            data.fill(0xff);
+        let is_suspect = |memory: &Memory| {
+            host().buffer_fields(buffer).is_some_and(|fields| !fields.holds_weights())
+                && memory.buffer_type.device.streams.any_has_failed()
+        };
+        if !access(buffer, tensor, offset, |holder, offset| holder.read_at(offset, data))
+            || Memory::behind(buffer).is_some_and(is_suspect)
+        {
+            data.fill(NAN_BYTE);
         }
     }
 }

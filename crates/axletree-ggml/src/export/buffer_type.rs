@@ -6,7 +6,7 @@
 use std::ffi::{CString, c_char};
 use std::ptr::null;
 
-use axletree_core::{BufferType, DType, Error, ErrorKind, Layout, Result};
+use axletree_core::{BufferType, DType, Error, ErrorKind, Layout, Result, Split};
 
 use super::{Object, buffer, c_string, caught, device, host, logged};
 use crate::abi::{BufferTypeTable, Tensor, Word};
@@ -19,6 +19,8 @@ pub(super) struct State {
     pub(super) device: &'static device::Exported,
     pub(super) memory: BufferType,
     pub(super) role: Role,
+    /// The devices that share its rows, in the role [`Role::Split`].
+    pub(super) split: Option<Split>,
     name: CString,
 }
 
@@ -26,6 +28,8 @@ pub(super) struct State {
 pub(super) enum Role {
     Plain,
     Weights,
+    /// Divides rows among several devices, and so can hold nothing but weights.
+    Split,
     /// Host memory for staging, in which the device does not compute.
     Pinned,
 }
@@ -34,11 +38,12 @@ impl Role {
     /// The layout of the tensor that owns `tensor`'s memory, at offset 0, if memory in this role repacks it.
     pub(super) fn weights(self, tensor: &Tensor) -> Option<Layout> {
         // The loader also asks for a matrix's scales as if they were matrices, so vectors stay plain.
-        let root = Some(tensor.root()).filter(|root| self == Role::Weights && root.shape[1] > 1)?;
+        let root =
+            Some(tensor.root()).filter(|root| self == Role::Split || self == Role::Weights && root.shape[1] > 1)?;
         let plain = root.layout(host().dtype(root).ok()?, 0).ok().filter(Layout::is_contiguous)?;
         // It also asks so about narrow F32 tables that a graph then adds, pads or slices.
         let is_table = plain.dtype() == DType::F32 && plain.shape()[..2].iter().any(|&len| len < NARROW);
-        Layout::weights(plain.dtype(), &plain.shape()).ok().filter(|_| !is_table)
+        Layout::weights(plain.dtype(), &plain.shape()).ok().filter(|_| self == Role::Split || !is_table)
     }
 
     /// The layout of an operand that starts at `offset` in memory of this role.
@@ -55,6 +60,14 @@ impl Role {
 }
 
 pub(super) fn export(device: &'static device::Exported, memory: &BufferType, role: Role) -> &'static Exported {
+    new(device, memory.clone(), role, None)
+}
+
+pub(super) fn export_split(main: &'static device::Exported, split: Split) -> &'static Exported {
+    new(main, split.buffer_type().clone(), Role::Split, Some(split))
+}
+
+fn new(device: &'static device::Exported, memory: BufferType, role: Role, split: Option<Split>) -> &'static Exported {
     let table = BufferTypeTable {
         name: name as Word,
         allocate: allocate as Word,
@@ -67,9 +80,10 @@ pub(super) fn export(device: &'static device::Exported, memory: &BufferType, rol
     let suffix = match role {
         Role::Plain => "",
         Role::Weights => "_Repack",
+        Role::Split => "_Split",
         Role::Pinned => "_Host",
     };
-    let state = State { device, memory: memory.clone(), role, name: c_string(&format!("{}{suffix}", device.name())) };
+    let state = State { device, memory, role, split, name: c_string(&format!("{}{suffix}", device.name())) };
     Box::leak(Object::new(table.words(&host().geometry), state))
 }
 

@@ -10,8 +10,10 @@ use axletree_core::{Device, DeviceKind, Error, ErrorKind, Operand, Result, Suppo
 use super::buffer::{self, Memory};
 use super::buffer_type::{self, Role};
 use super::cache::Caches;
+use super::progress::Streams;
+use super::split::Splits;
 use super::stock::StockDevice;
-use super::{Object, c_string, caught, event, host, lock, log, logged, repacks, stream};
+use super::{Object, c_string, caught, choice, event, host, lock, log, logged, repacks, stream};
 use crate::abi::{DeviceProperties, DeviceTable, Level, Tensor, Word, device_type};
 use crate::ops::{self, Expansion};
 
@@ -26,8 +28,14 @@ pub(super) struct State {
     physical_id: Option<CString>,
     /// Whether it is the host's CPU backend, rather than a device beside that.
     pub(super) is_host_cpu: bool,
+    /// Whether it was the faster in a trial between our CPU and an integrated GPU.
+    has_won: bool,
+    /// The device whose memory an integrated GPU shares.
+    cpu: Option<Device>,
     stock: OnceLock<Option<StockDevice>>,
     buffer_types: OnceLock<BufferTypes>,
+    pub(super) splits: Splits,
+    pub(super) streams: Streams,
     pub(super) caches: Caches,
     /// The kinds of node whose refusal has been logged.
     reported: Mutex<HashSet<String>>,
@@ -40,7 +48,7 @@ struct BufferTypes {
     pinned: Option<&'static buffer_type::Exported>,
 }
 
-pub(super) fn export(registry: Word, device: Device) -> &'static Exported {
+pub(super) fn export(registry: Word, device: Device, has_won: bool, cpu: Option<Device>) -> &'static Exported {
     let table = DeviceTable {
         name: name as Word,
         description: description as Word,
@@ -59,7 +67,7 @@ pub(super) fn export(registry: Word, device: Device) -> &'static Exported {
         synchronize_event: event::synchronize as Word,
         registry,
     };
-    Box::leak(Object::new(table.words(), State::new(device, OnceLock::new())))
+    Box::leak(Object::new(table.words(), State { has_won, cpu, ..State::new(device, OnceLock::new()) }))
 }
 
 /// The words are those of the host's CPU device.
@@ -76,7 +84,11 @@ impl State {
             description: c_string(&info.description),
             physical_id: info.physical_id.as_ref().filter(|id| !id.is_empty()).map(|id| c_string(&id.to_lowercase())),
             is_host_cpu: stock.get().is_some(),
+            has_won: false,
+            cpu: None,
             stock,
+            splits: Splits::default(),
+            streams: Streams::default(),
             buffer_types: OnceLock::new(),
             caches: Caches::default(),
             reported: Mutex::default(),
@@ -93,6 +105,19 @@ impl Exported {
     /// Whether it is our CPU backend, in memory that the stock one can address.
     pub(super) fn is_cpu(&self) -> bool {
         self.device.name() == "CPU" && self.device.buffer_type().info().is_host
+    }
+
+    pub(super) fn is_asynchronous(&self) -> bool {
+        self.device.info().asynchronous && !self.is_cpu()
+    }
+
+    /// Whether it computes on the host's mapped file, with no copy.
+    fn maps_files(&self) -> bool {
+        if self.is_cpu() {
+            !repacks()
+        } else {
+            caught(|| Ok(self.device.mapped_buffer_type().is_some())).unwrap_or(false)
+        }
     }
 
     /// The CPU backend that runs what this one declines. Hosts register theirs last, so it is looked for late.
@@ -118,7 +143,22 @@ impl Exported {
     /// Our buffer type at this address, if this device computes in it.
     pub(super) fn own_buffer_type(&'static self, address: Word) -> Option<&'static buffer_type::Exported> {
         let BufferTypes { plain, extra: [weights, _], .. } = *self.buffer_types();
-        [Some(plain), weights].into_iter().flatten().find(|own| own.as_word() == address)
+        [Some(plain), weights]
+            .into_iter()
+            .flatten()
+            .find(|own| own.as_word() == address)
+            .or_else(|| self.splits.at(address))
+    }
+
+    /// The role of our buffer type in which the model loader is asking whether this weight may go.
+    pub(super) fn role_on_trial(&'static self, tensor: &Tensor) -> Option<Role> {
+        Some(self.own_buffer_type(host().buffer_type_on_trial(tensor)?)?.role)
+    }
+
+    /// What runs the node: this device, with those that hold the other rows of its matrix.
+    pub(super) fn runner(&self, node: &Tensor) -> &Device {
+        let split = |source| self.splits.at(host().buffer_of(source)?.buffer_type)?.split.as_ref();
+        node.sources().find_map(split).map_or(&self.device, |split| split.device())
     }
 
     /// Tensors elsewhere will be copied to plain memory before they are used.
@@ -148,7 +188,7 @@ impl Exported {
         };
         let mut expansion = Expansion::default();
         ops::translate(host().op_name(tensor), tensor, place, &mut expansion)?;
-        expansion.nodes.iter().try_fold(Support::Yes, |best, node| match self.device.supports(node) {
+        expansion.nodes.iter().try_fold(Support::Yes, |best, node| match self.runner(tensor).supports(node) {
             Support::No(reason) => Err(Error::new(ErrorKind::Unsupported, reason)),
             Support::Offload => Ok(Support::Offload),
             _ => Ok(best),
@@ -173,11 +213,11 @@ impl Exported {
     fn should_repack(&'static self, node: &Tensor) -> bool {
         let (Some(matrix), Some(input)) = (node.source(0), node.source(1)) else { return false };
         repacks()
-            && host().buffer_of(matrix).is_some_and(|buffer| buffer.size == 0)
+            && self.role_on_trial(matrix) == Some(Role::Plain)
             && !matrix.is_view()
-            && self.role_of(matrix) == Some(Role::Plain)
             && host().op_name(input) == "NONE"
             && input.buffer.is_null()
+            && !self.maps_files()
             && self.is_repackable(node)
     }
 
@@ -200,26 +240,29 @@ extern "C" fn description(device: &Exported) -> *const c_char {
 }
 
 /// The free and total bytes. llama.cpp gives a device only as many layers as fit in the former.
-fn free_and_total(device: &Device) -> (usize, usize) {
+fn free_and_total(State { device, cpu, .. }: &State) -> (usize, usize) {
     /// For a device that knows neither. Older hosts divide by the free bytes, and fail to load a model if they are 0.
     const UNLIMITED: u64 = 1 << 40;
     let total = device.info().total_memory;
     let free = logged(|| device.free_memory()).map_or(0, |free| free.or(total).unwrap_or(UNLIMITED));
-    (free as usize, total.unwrap_or(free) as usize)
+    // An integrated GPU's driver may not know what the host's programs have taken.
+    let shared = cpu.as_ref().and_then(|cpu| Some(device.memory_beside(cpu)? + cpu.free_memory().ok()??));
+    (shared.map_or(free, |shared| shared.min(free)) as usize, total.unwrap_or(free) as usize)
 }
 
 unsafe extern "C" fn memory(device: &Exported, free: *mut usize, total: *mut usize) {
     // SAFETY: the host passes two places for the results.
-    unsafe { (*free, *total) = free_and_total(&device.device) };
+    unsafe { (*free, *total) = free_and_total(device) };
 }
 
 /// The host ignores a second CPU. An integrated GPU gets the whole graph, yet takes no layers from a real card.
 extern "C" fn device_type(device: &Exported) -> c_int {
-    if device.device.info().kind == DeviceKind::Gpu { device_type::GPU } else { device_type::INTEGRATED_GPU }
+    let is_gpu = device.device.info().kind == DeviceKind::Gpu || device.has_won && !choice::host_has_its_own();
+    if is_gpu { device_type::GPU } else { device_type::INTEGRATED_GPU }
 }
 
 unsafe extern "C" fn properties(device: &Exported, result: *mut DeviceProperties) {
-    let (memory_free, memory_total) = free_and_total(&device.device);
+    let (memory_free, memory_total) = free_and_total(device);
     let properties = DeviceProperties {
         name: name(device),
         description: description(device),
@@ -227,9 +270,9 @@ unsafe extern "C" fn properties(device: &Exported, result: *mut DeviceProperties
         memory_total,
         device_type: device_type(device),
         device_id: device.physical_id.as_ref().map_or(null(), |id| id.as_ptr()),
-        asynchronous: false,
+        asynchronous: device.is_asynchronous(),
         host_buffer: device.device.pinned_buffer_type().is_some(),
-        buffer_from_host_pointer: device.is_cpu() && !repacks(),
+        buffer_from_host_pointer: device.maps_files(),
         events: true,
         mmap: true,
     };
@@ -258,9 +301,14 @@ pub(super) extern "C" fn extra_buffer_types(device: &'static Exported) -> Word {
 extern "C" fn supports_op(device: &'static Exported, node: &Tensor) -> bool {
     caught(|| {
         // The model loader asks about this op's weights among operands of made-up shapes that do not fit them.
-        let is_trial = |source: &Tensor| host().buffer_of(source).is_some_and(|buffer| buffer.size == 0);
-        if host().op_name(node) == "RWKV_WKV6" && node.source(3).is_some_and(is_trial) {
+        if host().op_name(node) == "RWKV_WKV6"
+            && node.source(3).and_then(|weight| device.role_on_trial(weight)).is_some()
+        {
             return Ok(device.is_cpu());
+        }
+        // It tries a split first for every tensor of a layer.
+        if let Some(weight) = node.sources().find(|source| device.role_on_trial(source) == Some(Role::Split)) {
+            return Ok(node.source(0).is_some_and(|matrix| std::ptr::eq(matrix, weight)) && device.is_repackable(node));
         }
         let support =
             device.support(node, |tensor| device.role_of(tensor)).and_then(|_| device.check_destination(node));
@@ -269,7 +317,7 @@ extern "C" fn supports_op(device: &'static Exported, node: &Tensor) -> bool {
             // The host would abort if it may not write to our KV cache, and copy it whole if it only reads it. So such
             // a node is taken, and left to the stock backend where it lies.
             let is_stored_here = |tensor: &Tensor| {
-                host().buffer_of(tensor).is_some_and(|buffer| buffer.size > 0 && !buffer.is_arena())
+                host().buffer_of(tensor).is_some_and(|buffer| !buffer.is_trial() && !buffer.is_arena())
                     && device.role_of(tensor).is_some()
             };
             return Ok(node.sources().chain([node]).any(is_stored_here) && device.can_leave_to_stock(node));

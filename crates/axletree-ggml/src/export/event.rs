@@ -2,15 +2,14 @@
 
 use std::sync::Mutex;
 
-use axletree_core::Fence;
+use super::progress::Mark;
+use super::{Object, device, host, lock, registry, release, stream};
+use crate::abi::{Word, Words};
 
-use super::{Object, device, lock, logged, release, stream};
-use crate::abi::Words;
-
-type Exported = Object<Mutex<Option<Fence>>>;
+type Exported = Object<Mutex<Vec<Mark>>>;
 
 pub(super) extern "C" fn new(device: &device::Exported) -> Box<Exported> {
-    Object::new(Words::event(device.as_word()), Mutex::new(None))
+    Object::new(Words::event(device.as_word()), Mutex::default())
 }
 
 pub(super) extern "C" fn free(_: &device::Exported, event: Box<Exported>) {
@@ -18,16 +17,24 @@ pub(super) extern "C" fn free(_: &device::Exported, event: Box<Exported>) {
 }
 
 pub(super) extern "C" fn record(stream: &stream::Exported, event: &Exported) {
-    *lock(event) = Some(stream.stream.fence());
+    stream.expect_events();
+    *lock(event) = stream.marks();
 }
 
 pub(super) extern "C" fn synchronize(_: &device::Exported, event: &Exported) {
-    let fence = lock(event).clone();
-    let _ = logged(|| fence.as_ref().map_or(Ok(()), Fence::wait));
+    let marks = lock(event).clone();
+    marks.iter().for_each(|mark| _ = mark.wait());
 }
 
-/// The event may be another backend's, so the host has to do the waiting.
-pub(super) unsafe extern "C" fn wait(_: &stream::Exported, event: crate::abi::Word) {
-    // SAFETY: the host passes one of its events.
-    unsafe { super::host().synchronize_event(event) }
+pub(super) unsafe extern "C" fn wait(stream: &stream::Exported, event: Word) {
+    stream.expect_events();
+    // SAFETY: the host passes one of its events. Each starts with its device, and those of our devices are ours.
+    unsafe {
+        let is_ours = registry::devices().iter().any(|device| device.as_word() == event.cast::<Word>().read());
+        if is_ours && stream.device.is_asynchronous() {
+            stream.progress.follow(lock(&*event.cast::<Exported>()).clone());
+        } else {
+            host().synchronize_event(event);
+        }
+    }
 }

@@ -6,17 +6,22 @@
 mod buffer;
 mod buffer_type;
 mod cache;
+mod choice;
 pub(crate) mod cpu;
 mod device;
 mod event;
 mod lifetimes;
 mod pages;
+mod pinned;
 mod program;
+mod progress;
 mod registry;
 mod reorder;
 mod report;
+mod split;
 mod stock;
 mod stream;
+mod transfer;
 
 use std::ffi::{CString, c_void};
 use std::fmt::Display;

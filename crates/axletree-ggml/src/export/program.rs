@@ -4,9 +4,8 @@ use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use axletree_core::{
-    Buffer, DType, Error, ErrorKind, Executable, HostMemory, Layout, Node, Operand, Program, Result, Stream, Support,
-};
+use axletree_core::{Buffer, DType, Error, ErrorKind, Executable, HostMemory, Layout, Node, Operand, Program, Result};
+use axletree_core::{Split, Stream, Support};
 
 use super::buffer::Memory;
 use super::buffer_type::Role;
@@ -23,18 +22,36 @@ pub(super) struct Translation {
 
 pub(super) enum Step {
     Ours(Executable),
+    /// Nodes with matrices whose rows lie on several devices, and the stream that drives those.
+    Split(Executable, Arc<Stream>),
     /// These nodes of the graph.
     Stock(Range<usize>),
 }
 
+/// What a stream's translations share.
+#[derive(Default)]
+pub(super) struct Workspace {
+    /// Replaced when it is too small for a translation.
+    scratch: Option<Buffer>,
+    split_streams: Vec<Arc<Stream>>,
+}
+
+impl Workspace {
+    fn stream_of(&mut self, split: &Split) -> Result<Arc<Stream>> {
+        Ok(match self.split_streams.iter().find(|stream| stream.device() == split.device()) {
+            Some(stream) => stream.clone(),
+            None => self.split_streams.push_mut(Arc::new(split.device().stream()?)).clone(),
+        })
+    }
+}
+
 impl Translation {
-    /// `scratch` is shared by a stream's translations, and is replaced if it is too small for this one.
     pub(super) fn new(
         device: &'static device::Exported,
         stream: &Stream,
         graph: &Graph,
         mut nodes: Range<usize>,
-        scratch: &mut Option<Buffer>,
+        workspace: &mut Workspace,
     ) -> Result<Translation> {
         let (mut translation, mut end) = (Translation::default(), nodes.end);
         while !nodes.is_empty() {
@@ -48,7 +65,7 @@ impl Translation {
                 Ok(()) => {
                     translation.memories.extend(builder.places.iter().filter_map(|place| place.memory.clone()));
                     if !builder.expansion.nodes.is_empty() {
-                        translation.steps.push(Step::Ours(stream.compile(&builder.finish(scratch)?)?));
+                        translation.steps.push(builder.compile(stream, workspace)?);
                     }
                     (nodes.start, end) = (end, nodes.end);
                 }
@@ -74,10 +91,10 @@ impl Translation {
     }
 
     pub(super) fn operations(&self) -> u64 {
-        let programs = self
-            .steps
-            .iter()
-            .filter_map(|step| if let Step::Ours(executable) = step { Some(executable.program()) } else { None });
+        let programs = self.steps.iter().filter_map(|step| match step {
+            Step::Ours(executable) | Step::Split(executable, _) => Some(executable.program()),
+            Step::Stock(_) => None,
+        });
         programs.flat_map(Program::nodes).map(Node::operations).fold(0, u64::saturating_add)
     }
 
@@ -121,13 +138,24 @@ impl Builder {
     fn add(&mut self, name: &str, tensor: &Tensor) -> Result<()> {
         let (device, places, first) = (self.device, &mut self.places, self.expansion.nodes.len());
         ops::translate(name, tensor, |tensor| place(device, tensor, places), &mut self.expansion)?;
-        self.expansion.nodes[first..].iter().try_for_each(|node| match device.device.supports(node) {
+        self.expansion.nodes[first..].iter().try_for_each(|node| match device.runner(tensor).supports(node) {
             Support::No(reason) => Err(Error::new(ErrorKind::Unsupported, reason)),
             _ => Ok(()),
         })
     }
 
-    fn finish(self, scratch: &mut Option<Buffer>) -> Result<Program> {
+    fn compile(self, stream: &Stream, workspace: &mut Workspace) -> Result<Step> {
+        let split = self.places.iter().find_map(|place| place.memory.as_ref()?.split());
+        let (buffers, nodes) = self.finish(&mut workspace.scratch)?;
+        let Some(split) = split else { return stream.compile(&Program::new(buffers, nodes)?).map(Step::Ours) };
+        let own = |buffer: Buffer| {
+            if buffer.buffer_type() == split.buffer_type() { Ok(buffer) } else { split.adopt(&buffer) }
+        };
+        let (buffers, stream) = (buffers.into_iter().map(own).collect::<Result<_>>()?, workspace.stream_of(split)?);
+        Ok(Step::Split(stream.compile(&Program::new(buffers, nodes)?)?, stream))
+    }
+
+    fn finish(self, scratch: &mut Option<Buffer>) -> Result<(Vec<Buffer>, Vec<Node>)> {
         let Builder { device, places, expansion, is_temporary } = self;
         let mut buffers: Vec<Buffer> = places.into_iter().map(|place| place.buffer).collect();
         let (memory, mut indices) = (device.device.buffer_type(), [0; 2]);
@@ -147,7 +175,7 @@ impl Builder {
             let is_temporary = is_temporary || node.output().buffer == SCRATCH;
             Ok(with_buffers(node, indices)?.temporary(is_temporary))
         });
-        Program::new(buffers, nodes.collect::<Result<_>>()?)
+        Ok((buffers, nodes.collect::<Result<_>>()?))
     }
 }
 

@@ -6,13 +6,14 @@ use std::sync::OnceLock;
 
 use axletree_core::{DeviceKind, Registry};
 
-use super::{Object, c_string, device, host, log, stream};
+use super::{Object, c_string, choice, device, host, log, pinned, split, stream};
 use crate::abi::{Feature, Level, RegistryTable, Word};
 
 pub(super) type Exported = Object<State>;
 
+static DEVICES: OnceLock<Vec<&'static device::Exported>> = OnceLock::new();
+
 pub(super) struct State {
-    devices: OnceLock<Vec<&'static device::Exported>>,
     /// Ends with a null entry.
     features: Vec<Feature>,
 }
@@ -35,11 +36,11 @@ pub(super) fn export(registry: &Registry) -> &'static Exported {
         device: device_at as Word,
         extension: extension as Word,
     };
-    let exported =
-        Box::leak(Object::new(table.words(host().geometry.api_version), State { devices: OnceLock::new(), features }));
-    let offered = registry.ranked().into_iter().chain(registry.devices_of_kind(DeviceKind::Accelerator));
-    let devices = offered.map(|device| device::export(exported.as_word(), device)).collect();
-    let names: Vec<&str> = exported.devices.get_or_init(|| devices).iter().map(|device| device.name()).collect();
+    let exported = Box::leak(Object::new(table.words(host().geometry.api_version), State { features }));
+    let (offered, cpu) = (choice::offered(registry), registry.devices_of_kind(DeviceKind::Cpu).into_iter().next());
+    let export = |(device, has_won)| device::export(exported.as_word(), device, has_won, cpu.clone());
+    let devices = offered.into_iter().map(export).collect();
+    let names: Vec<&str> = DEVICES.get_or_init(|| devices).iter().map(|device| device.name()).collect();
     let (ours, theirs) = (env!("CARGO_PKG_VERSION"), host().version());
     log(Level::Info, format_args!("version {ours} in ggml {theirs}; devices: {}", names.join(", ")));
     let level = if names.contains(&device::CPU_NAME) { Level::Info } else { Level::Warning };
@@ -49,22 +50,20 @@ pub(super) fn export(registry: &Registry) -> &'static Exported {
     exported
 }
 
-impl State {
-    fn devices(&self) -> &[&'static device::Exported] {
-        self.devices.get().map_or(&[], Vec::as_slice)
-    }
+pub(super) fn devices() -> &'static [&'static device::Exported] {
+    DEVICES.get().map_or(&[], Vec::as_slice)
 }
 
 extern "C" fn name(_: &Exported) -> *const c_char {
     c"Axletree".as_ptr()
 }
 
-extern "C" fn device_count(registry: &Exported) -> usize {
-    registry.devices().len()
+extern "C" fn device_count(_: &Exported) -> usize {
+    devices().len()
 }
 
-extern "C" fn device_at(registry: &Exported, index: usize) -> Option<&'static device::Exported> {
-    registry.devices().get(index).copied()
+extern "C" fn device_at(_: &Exported, index: usize) -> Option<&'static device::Exported> {
+    devices().get(index).copied()
 }
 
 unsafe extern "C" fn extension(_: &Exported, name: *const c_char) -> Word {
@@ -74,6 +73,9 @@ unsafe extern "C" fn extension(_: &Exported, name: *const c_char) -> Word {
         b"ggml_backend_dev_get_extra_bufts" => device::extra_buffer_types as Word,
         b"ggml_backend_set_n_threads" => stream::set_threads as Word,
         b"ggml_backend_set_abort_callback" => stream::set_abort_callback as Word,
+        b"ggml_backend_split_buffer_type" => split::buffer_type as Word,
+        b"ggml_backend_register_host_buffer" => pinned::register as Word,
+        b"ggml_backend_unregister_host_buffer" => pinned::unregister as Word,
         _ => null(),
     }
 }

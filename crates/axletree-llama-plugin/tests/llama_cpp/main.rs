@@ -5,8 +5,11 @@
 #![cfg(target_os = "linux")]
 
 mod architectures;
+mod basket;
 mod cpu_backend;
+mod drivers;
 mod exec;
+mod gpus;
 mod host;
 mod loading;
 mod media;

@@ -43,7 +43,7 @@ impl Run {
         let output =
             command.arg(host.model(model)).arg(file.path()).args(options).env("GGML_SCHED_DEBUG", "2").output();
         let output = output.unwrap();
-        let log = String::from_utf8_lossy(&output.stderr).into_owned();
+        let log = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
         let notable = || log.lines().filter(|line| !line.starts_with("node #")).collect::<Vec<_>>().join("\n");
         assert!(output.status.success(), "{}\n{label}: {}", notable(), output.status);
 
@@ -100,6 +100,13 @@ impl Run {
         ops.sort_unstable();
         ops.dedup();
         ops
+    }
+
+    /// For a host that is [validated](Host::validated).
+    pub fn assert_validated(&self) {
+        let complaints: Vec<_> = self.log.lines().filter(|line| line.contains("Validation Error")).collect();
+        assert!(complaints.is_empty(), "{}: {complaints:#?}", self.label);
+        assert!(self.log.contains("Insert instance layer \"VK_LAYER_KHRONOS_validation\""), "{}: no layer", self.label);
     }
 
     pub fn assert_whole(&self) -> &Run {

@@ -1,6 +1,6 @@
 //! What hosts do with a model besides plain generation.
 
-use crate::host::{hosts, simulated_gpus, work_of};
+use crate::host::{hosts, work_of};
 use crate::run::{Rounding, Run};
 
 const MODEL: &str = "llama-f16";
@@ -113,24 +113,5 @@ fn a_declined_write_to_the_cache_is_reported_and_done_by_the_host_in_our_memory(
 fn the_run_after_an_abort_is_correct() {
     for host in hosts() {
         Run::ours(&host, MODEL, &["scenario=abort"]).assert_matches(&Run::stock(&host, MODEL, &[]), Rounding::F16);
-    }
-}
-
-#[test]
-fn two_gpus_share_the_layers() {
-    for host in hosts() {
-        let options = ["scenario=shift", "mmap=0", "devices=Axletree-SIM0,Axletree-SIM1"];
-        let split = Run::new(&host, Some(&simulated_gpus()), "qwen2-f16", &options);
-        split.assert_matches(&Run::stock(&host, "qwen2-f16", &options[..2]), Rounding::F16).assert_whole();
-        assert!(["Axletree-SIM0", "Axletree-SIM1"].iter().all(|device| work_of(device, &split.log)[0] > 0));
-    }
-}
-
-#[test]
-fn a_gpu_failure_is_the_status_of_its_own_call() {
-    for host in hosts() {
-        let failed = Run::new(&host, Some(&simulated_gpus()), MODEL, &["scenario=fail", "devices=Axletree-SIM2"]);
-        failed.assert_matches(&Run::stock(&host, MODEL, &[]), Rounding::F16);
-        assert!(failed.log.contains("axletree: SIM2: simulated failure"), "the cause was not logged");
     }
 }

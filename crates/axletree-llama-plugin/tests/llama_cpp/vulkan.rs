@@ -1,29 +1,8 @@
 //! Our Vulkan backend under llama.cpp, and our CPU backend beside llama.cpp's Vulkan one, on lavapipe.
 
-use std::env;
-use std::path::PathBuf;
-
-use crate::host::{Host, hosts, plugin, work_of};
+use crate::drivers::hosts_on_lavapipe;
+use crate::host::{Host, plugin, work_of};
 use crate::run::{Rounding, Run};
-
-fn hosts_on_lavapipe() -> Vec<Host> {
-    let Some(tools) = env::var_os("AXLETREE_VULKAN_TOOLS").map(PathBuf::from) else {
-        assert!(env::var_os("CI").is_none(), "set AXLETREE_VULKAN_TOOLS to what scripts/install-vulkan-tools prints");
-        eprintln!("skipped: AXLETREE_VULKAN_TOOLS is not set; see scripts/install-vulkan-tools");
-        return Vec::new();
-    };
-    let mut hosts = hosts();
-    for host in &mut hosts {
-        host.environment = vec![
-            ("LD_LIBRARY_PATH", tools.join("loader")),
-            ("VK_DRIVER_FILES", tools.join("share/vulkan/icd.d/lvp_icd.x86_64.json")),
-            // Both spare lavapipe much compiling.
-            ("GALLIVM_PERF", "nopt".into()),
-            ("AXLETREE_WGPU_DISABLE", "matrices".into()),
-        ];
-    }
-    hosts
-}
 
 #[test]
 fn experts_run_repacked_beside_a_stock_gpu() {
@@ -53,5 +32,26 @@ fn whole_graphs_run_on_lavapipe() {
             ours.assert_matches(&Run::stock(&host, model, &options), rounding).assert_whole();
             assert!(work_of("Axletree-Vulkan0", &ours.log)[0] > 0);
         }
+    }
+}
+
+#[cfg(feature = "wgpu")]
+#[test]
+fn a_model_runs_from_its_mapped_file_with_no_private_copy() {
+    let plugin = crate::host::built("examples/libsoftware_gpu.so");
+    // The hosts map files alike.
+    if let Some(host) = hosts_on_lavapipe().into_iter().map(Host::validated).next() {
+        let (model, folder) = (host.model("llama-quantized"), tempfile::tempdir().unwrap());
+        // The file holds no weights until after it has been loaded.
+        let mut hollow = std::fs::read(&model).unwrap();
+        hollow[64 << 10..].fill(0);
+        std::fs::write(folder.path().join("hollow.gguf"), hollow).unwrap();
+        let (name, overwrite) = (folder.path().join("hollow"), format!("overwrite={}", model.display()));
+        let options = ["prompt=3", "steps=1", "devices=Axletree-Vulkan0", &overwrite];
+        let ours = Run::new(&host, Some(&plugin), name.to_str().unwrap(), &options);
+        ours.assert_matches(&Run::stock(&host, "llama-quantized", &options[..2]), Rounding::EightBits);
+        ours.assert_whole().assert_validated();
+        let log = crate::host::printed(host.command("interfaces", Some(&plugin)).arg("Axletree-Vulkan0"));
+        assert!(log.contains("mapped a file") && !log.contains("Validation Error"), "{log}");
     }
 }

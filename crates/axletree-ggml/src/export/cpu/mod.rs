@@ -187,15 +187,13 @@ unsafe extern "C" fn set_use_reference(stream: &stream::Exported, is_reference: 
 
 /// Whatever stock accepts. The model loader also asks whether a tensor may go in the buffer type that repacks.
 extern "C" fn supports_op(device: &'static device::Exported, node: &Tensor) -> bool {
-    let is_trial = |source: &Tensor| {
-        host()
-            .buffer_of(source)
-            .is_some_and(|buffer| buffer.size == 0 && device.own_buffer_type(buffer.buffer_type).is_some())
-    };
     // F32 matrices gain little, and are what programs train.
     let repacks = |matrix: &Tensor| host().type_name(matrix) != "f32" && device.is_repackable(node);
-    caught(|| Ok(stock_device().supports(node) && node.sources().find(|source| is_trial(source)).is_none_or(repacks)))
-        .unwrap_or(false)
+    caught(|| {
+        Ok(stock_device().supports(node)
+            && node.sources().find(|source| device.role_on_trial(source).is_some()).is_none_or(repacks))
+    })
+    .unwrap_or(false)
 }
 
 extern "C" fn supports_buffer_type(device: &'static device::Exported, buffer_type: Word) -> bool {
