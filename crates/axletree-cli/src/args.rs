@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::commands::{bench, check, devices, exec, metadata, perplexity, plan, plugin, run};
+use crate::commands::{bench, check, devices, embed, exec, metadata, perplexity, plan, plugin, run};
 use crate::{backends, llama_flags};
 
 /// Runs language models on whatever hardware this machine has.
@@ -21,6 +21,8 @@ pub(crate) struct Cli {
 pub(crate) enum Command {
     /// Stream a model's answer, or chat with it
     Run(run::Args),
+    /// Turn texts into vectors
+    Embed(embed::Args),
     /// List the devices, the plugins, and the backends that were skipped
     Devices(devices::Args),
     /// Show where a model would go and why, without reading its weights

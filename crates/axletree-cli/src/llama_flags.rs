@@ -7,7 +7,7 @@ use std::ffi::OsString;
 use clap::{Arg, Command};
 
 /// Its spellings, separated by spaces, and our flag.
-const SPELLINGS: [(&str, &str); 20] = [
+const SPELLINGS: [(&str, &str); 21] = [
     ("-cnv", "--conversation"),
     ("-ctk", "--cache-type-k"),
     ("-ctv", "--cache-type-v"),
@@ -19,6 +19,7 @@ const SPELLINGS: [(&str, &str); 20] = [
     ("-mg", "--main-gpu"),
     ("-ngl", "--n-gpu-layers"),
     ("-no-cnv --no-conversation", "--raw"),
+    ("-np", "--parallel"),
     ("-nr", "--no-repack"),
     ("-ot", "--override-tensor"),
     ("-rpc", "--rpc"),
@@ -40,7 +41,7 @@ const OFF_VALUES: &str = "off 0 false disabled";
 
 const ELSEWHERE: &str = "leave it out, or run llama.cpp itself on Axletree: see `axletree plugin`";
 /// A name that ends in `*` stands for all that start so.
-const REFUSED: [(&str, &str); 23] = [
+const REFUSED: [(&str, &str); 25] = [
     ("-fa --flash-attn", "attention is always fused, with the same results; leave it out"),
     (
         "-fit --fit -fitt --fit-target -fitc --fit-ctx",
@@ -71,16 +72,13 @@ const REFUSED: [(&str, &str); 23] = [
          --adaptive-* --dynatemp-* --mirostat* -bs --backend-sampling",
         "sampling takes --temp, --top-k, --top-p, --min-p, --logit-bias and the penalties",
     ),
+    ("--lora* --control-vector* -mm -mmu --mmproj* --image* --audio --video*", ELSEWHERE),
+    ("--hellaswag* --winogrande* --multiple-choice* --kl-divergence* --save-all-logits --ppl-*", ELSEWHERE),
     (
-        "--lora* --control-vector* -mm -mmu --mmproj* --image* --audio --video* \
-         -embd --embedding*",
-        ELSEWHERE,
+        "-embd --embedding* --embd-* --pooling",
+        "`axletree embed` gives vectors, pooled and normalized as the model says, and -o sets their format",
     ),
-    (
-        "--hellaswag* --winogrande* --multiple-choice* --kl-divergence* --save-all-logits --ppl-* -np --parallel \
-         --cont-batching -cb",
-        ELSEWHERE,
-    ),
+    ("--parallel --cont-batching -cb", "only `axletree bench --parallel N` runs several sequences; leave it out"),
     (
         "--rope-* --yarn-* -gan -gaw --grp-attn-* --override-kv",
         "the model's own settings are used; change them in its config.json or GGUF keys",
@@ -96,7 +94,7 @@ const REFUSED: [(&str, &str); 23] = [
     (
         "--keep --context-shift --swa-* -ctxcp --ctx-checkpoints -cram --cache-ram -kvu -no-kvu --kv-unified \
          --no-kv-unified --prompt-cache*",
-        "the KV cache holds one sequence and is not shifted or saved; size it with -c",
+        "the KV cache is not shifted or saved; size it with -c",
     ),
     ("--list-devices", "run `axletree devices`"),
     ("-cl --cache-list -dr --docker-repo", "models come from the Hugging Face hub, and `hf cache ls` lists them"),
@@ -195,6 +193,7 @@ mod tests {
             ),
             ("run -fa -n5 --flash-attn on --jinja -fa=auto -st", "run -n5 --single-turn"),
             ("bench -fa 1 -r 2 -n -1", "bench -r 2 -n -1"),
+            ("bench -np 8", "bench --parallel 8"),
             ("check -v", "check -v"),
         ];
         for (line, expected) in cases {
@@ -209,6 +208,7 @@ mod tests {
             ("run -fa off", "-fa is not supported: attention"),
             ("bench -fa 0,1", "-fa is not supported"),
             ("run --dry-base=2", "--dry-base is not supported: sampling takes"),
+            ("run -np 8", "-np is not supported: only `axletree bench"),
             ("plan -cnv", "-cnv (--conversation) does not apply to `plan`"),
         ];
         for (line, expected) in cases {

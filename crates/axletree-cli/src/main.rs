@@ -34,6 +34,13 @@ use std::process::ExitCode;
 use tracing_subscriber::filter::LevelFilter;
 
 fn main() -> ExitCode {
+    // Without it, macOS abandons GPU work that keeps the display waiting, as attention over a long context can.
+    #[cfg(target_os = "macos")]
+    #[expect(unsafe_code, reason = "the driver reads this only from the environment")]
+    if std::env::var_os("AGX_RELAX_CDM_CTXSTORE_TIMEOUT").is_none() {
+        // SAFETY: no other thread has started.
+        unsafe { std::env::set_var("AGX_RELAX_CDM_CTXSTORE_TIMEOUT", "1") };
+    }
     let cli = args::parse();
     tracing_subscriber::fmt()
         .with_writer(io::stderr)

@@ -35,11 +35,11 @@ pub(crate) struct Template {
 }
 
 impl TemplateArgs {
-    pub(crate) fn read(&self) -> Result<Template> {
+    pub(crate) fn read(&self, skips_reasoning: bool) -> Result<Template> {
         let source = self.chat_template_file.as_ref().map(read_text).transpose()?;
         let variables = self.chat_template_kwargs.clone().into_iter().flatten();
         let options = variables.fold(ChatOptions::default(), |options, (name, value)| options.variable(name, value));
-        Ok(Template { source, options })
+        Ok(Template { source, options: if skips_reasoning { options.skip_reasoning() } else { options } })
     }
 }
 

@@ -2,38 +2,47 @@
 
 #![cfg(all(target_os = "linux", feature = "wgpu"))]
 
-use std::env;
 use std::path::PathBuf;
-use std::process::Command;
+use std::process::{Command, Stdio};
+use std::time::Duration;
+use std::{env, fs};
 
 use serde_json::Value;
 
 const BENCH: &str = "bench -m random:tiny:Q8_0 -p 0 -n 2 -r 1 -o json";
 
+/// The folder that `script` prints and `variable` names, or `None` to skip.
+fn folder(variable: &str, script: &str) -> Option<PathBuf> {
+    let folder = env::var_os(variable);
+    if folder.is_none() {
+        assert!(env::var_os("CI").is_none(), "{variable} must be set in CI");
+        eprintln!("skipped: set {variable} to what scripts/{script} prints");
+    }
+    folder.map(PathBuf::from)
+}
+
 struct Lavapipe(PathBuf);
 
 impl Lavapipe {
     fn find() -> Option<Lavapipe> {
-        let tools = env::var_os("AXLETREE_VULKAN_TOOLS");
-        if tools.is_none() {
-            assert!(env::var_os("CI").is_none(), "AXLETREE_VULKAN_TOOLS must be set in CI");
-            eprintln!("skipped: set AXLETREE_VULKAN_TOOLS to what scripts/install-vulkan-tools prints");
-        }
-        tools.map(|folder| Lavapipe(folder.into()))
+        folder("AXLETREE_VULKAN_TOOLS", "install-vulkan-tools").map(Lavapipe)
     }
 
-    /// The results as JSON if the command succeeds, and what it says besides.
-    fn run(&self, line: &str, variables: &[(&str, &str)]) -> (Option<Value>, String) {
-        let output = Command::new(env!("CARGO_BIN_EXE_axletree"))
+    fn command(&self, line: &str) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_axletree"));
+        command
             .args(line.split(' '))
             .env("LD_LIBRARY_PATH", self.0.join("loader"))
             .env("VK_DRIVER_FILES", self.0.join("share/vulkan/icd.d/lvp_icd.x86_64.json"))
             .env("AXLETREE_WGPU_DISABLE", "matrices")
             .env("GALLIVM_PERF", "nopt")
-            .env_remove("XDG_RUNTIME_DIR")
-            .envs(variables.iter().copied())
-            .output()
-            .unwrap();
+            .env_remove("XDG_RUNTIME_DIR");
+        command
+    }
+
+    /// The results as JSON if the command succeeds, and what it says besides.
+    fn run(&self, line: &str, variables: &[(&str, &str)]) -> (Option<Value>, String) {
+        let output = self.command(line).envs(variables.iter().copied()).output().unwrap();
         let results = output.status.success().then(|| serde_json::from_slice(&output.stdout).unwrap());
         (results, String::from_utf8(output.stderr).unwrap())
     }
@@ -67,6 +76,28 @@ fn it_runs_and_is_measured_when_named_but_cannot_be_captured() {
 }
 
 #[test]
+fn every_architecture_plans_on_it_with_no_fallback() {
+    let Some((lavapipe, fixtures)) = Lavapipe::find().zip(folder("AXLETREE_FIXTURES", "setup-fixtures")) else {
+        return;
+    };
+    let answers: Value = serde_json::from_slice(&fs::read(fixtures.join("answers.json")).unwrap()).unwrap();
+    let mut wrong = Vec::new();
+    for (name, answer) in ["architectures", "embeddings"].iter().flat_map(|kind| answers[kind].as_object().unwrap()) {
+        for model in [name.clone()].into_iter().chain((answer["gguf"] != false).then(|| format!("{name}.gguf"))) {
+            let line = format!("plan -m {} --device Vulkan0 --strict --json", fixtures.join(&model).display());
+            let (plan, said) = lavapipe.run(&line, &[]);
+            let is_one_run = |route: &Value| {
+                route["runs"].as_array().unwrap().iter().filter(|run| run["device"] == "Vulkan0").count() == 1
+            };
+            if !plan.as_ref().is_some_and(|plan| is_one_run(&plan["token"]) && is_one_run(&plan["batch"])) {
+                wrong.push(format!("{model}: {said}{}", plan.unwrap_or_default()));
+            }
+        }
+    }
+    assert!(wrong.is_empty(), "{}", wrong.join("\n"));
+}
+
+#[test]
 fn a_missing_driver_or_a_bad_setting_is_the_reason_for_no_device() {
     let Some(lavapipe) = Lavapipe::find() else { return };
     for (variable, reason) in
@@ -75,4 +106,29 @@ fn a_missing_driver_or_a_bad_setting_is_the_reason_for_no_device() {
         let (rows, said) = lavapipe.run(&format!("{BENCH} --device Vulkan0"), &[(variable, "absent")]);
         assert!(rows.is_none() && said.contains(reason), "{said}");
     }
+}
+
+#[test]
+fn a_model_runs_from_its_mapped_file_with_no_private_copy() {
+    let (Some(lavapipe), Some(fixtures)) = (Lavapipe::find(), env::var_os("AXLETREE_FIXTURES")) else {
+        return assert!(env::var_os("CI").is_none(), "AXLETREE_FIXTURES must be set in CI");
+    };
+    let model = PathBuf::from(fixtures).join("smollm2-q8_0.gguf");
+    let text_and_peak = |disabled| {
+        let mut command = lavapipe.command("run --device Vulkan0 --strict --raw -p One -n 2 -c 256 -b 4 --temp 0 -m");
+        command.arg(&model).env("AXLETREE_WGPU_DISABLE", disabled).stdout(Stdio::piped()).stderr(Stdio::null());
+        let (mut child, mut peak) = (command.spawn().unwrap(), 0);
+        while child.try_wait().unwrap().is_none() {
+            let status = std::fs::read_to_string(format!("/proc/{}/status", child.id())).unwrap_or_default();
+            let private = status.lines().filter(|line| line.starts_with("RssAnon") || line.starts_with("RssShmem"));
+            peak = peak.max(private.filter_map(|line| line.split_whitespace().nth(1)?.parse::<u64>().ok()).sum());
+            std::thread::sleep(Duration::from_millis(10));
+        }
+        let output = child.wait_with_output().unwrap();
+        assert!(output.status.success() && !output.stdout.is_empty());
+        (output.stdout, peak << 10)
+    };
+    let (mapped, copied) = (text_and_peak("matrices"), text_and_peak("matrices,mapping"));
+    assert_eq!(mapped.0, copied.0);
+    assert!(mapped.1 + model.metadata().unwrap().len() * 3 / 4 < copied.1, "{} and {}", mapped.1, copied.1);
 }

@@ -1,85 +1,172 @@
-//! The numbers that define a model's mathematics, whichever format they came from.
+//! A model's mathematics, layer by layer, whichever architecture and format it came from.
 
-use axletree_core::Result;
+use std::sync::Arc;
 
-use crate::errors::{invalid_model, unsupported};
+use axletree_core::{Glu, Unary};
+
 use crate::rope::Rope;
-use crate::text::vocabulary::MAX_TOKENS;
-
-const MAX_LAYERS: usize = 1024;
-const MAX_WIDTH: usize = 1 << 22;
-const MAX_HEADS: usize = 1024;
-const MAX_HEAD_DIM: usize = 1024;
-pub(crate) const MAX_CONTEXT_LEN: usize = 1 << 24;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Architecture {
-    Llama,
-    Qwen2,
-    Qwen3,
-}
-
-impl Architecture {
-    const ALL: [Architecture; 3] = [Architecture::Llama, Architecture::Qwen2, Architecture::Qwen3];
-
-    pub(crate) fn name(self) -> &'static str {
-        match self {
-            Architecture::Llama => "llama",
-            Architecture::Qwen2 => "qwen2",
-            Architecture::Qwen3 => "qwen3",
-        }
-    }
-
-    /// `key` is where the name was found.
-    pub(crate) fn from_name(key: &str, name: &str) -> Result<Self> {
-        Self::ALL.into_iter().find(|architecture| architecture.name() == name).ok_or_else(|| {
-            let known = Self::ALL.map(Self::name).join(", ");
-            unsupported(format!("{key} is {name:?}, an architecture that is not supported; these are: {known}"))
-        })
-    }
-}
 
 #[derive(Clone, Debug)]
 pub(crate) struct Config {
-    pub(crate) architecture: Architecture,
-    pub(crate) layers: usize,
+    /// GGUF's name for it.
+    pub(crate) architecture: &'static str,
     pub(crate) width: usize,
-    pub(crate) ffn_width: usize,
+    pub(crate) vocabulary_len: usize,
+    pub(crate) trained_context_len: usize,
+    pub(crate) norm: Norm,
+    pub(crate) embedding_scale: Option<f32>,
+    /// As BERT: learned positions, attention in both directions, and no logits.
+    pub(crate) is_encoder: bool,
+    pub(crate) layers: Vec<Layer>,
+    pub(crate) logit_softcap: Option<f32>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Norm {
+    Rms {
+        epsilon: f32,
+    },
+    /// With a bias.
+    Layer {
+        epsilon: f32,
+    },
+}
+
+/// The mixer and then the feed-forward each add their result to the residual stream.
+#[derive(Clone, Debug)]
+pub(crate) struct Layer {
+    pub(crate) mixer: Mixer,
+    pub(crate) mixer_norms: Norms,
+    pub(crate) feed_forward: FeedForward,
+    pub(crate) feed_forward_norms: Norms,
+}
+
+impl Layer {
+    /// With a norm before each half, as in Llama.
+    pub(crate) fn pre_norm(mixer: Mixer, feed_forward: FeedForward) -> Layer {
+        let [mixer_norms, feed_forward_norms] = ["attn_norm", "ffn_norm"].map(Norms::before);
+        Layer { mixer, mixer_norms, feed_forward, feed_forward_norms }
+    }
+}
+
+/// The GGUF names of the norms around half a layer: `x = sum(x + output(half(input(x))))`.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Norms {
+    pub(crate) input: Option<&'static str>,
+    pub(crate) output: Option<&'static str>,
+    pub(crate) sum: Option<&'static str>,
+}
+
+impl Norms {
+    pub(crate) fn before(input: &'static str) -> Norms {
+        Norms { input: Some(input), output: None, sum: None }
+    }
+
+    pub(crate) fn around(input: &'static str, output: &'static str) -> Norms {
+        Norms { output: Some(output), ..Norms::before(input) }
+    }
+
+    pub(crate) fn after_sum(sum: &'static str) -> Norms {
+        Norms { input: None, output: None, sum: Some(sum) }
+    }
+}
+
+/// What moves information between tokens.
+#[derive(Clone, Debug)]
+pub(crate) enum Mixer {
+    Attention(Attention),
+    DeltaNet(DeltaNet),
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Attention {
     pub(crate) heads: usize,
     pub(crate) kv_heads: usize,
     pub(crate) head_dim: usize,
-    pub(crate) vocabulary_len: usize,
-    pub(crate) trained_context_len: usize,
-    pub(crate) norm_epsilon: f32,
+    /// Multiplies the scores.
+    pub(crate) scale: f32,
     /// How many tokens, itself included, a token attends to.
-    pub(crate) sliding_window: Option<usize>,
-    pub(crate) rope: Rope,
+    pub(crate) window: Option<usize>,
+    /// Layers that share one also share its table of angles.
+    pub(crate) rope: Option<Arc<Rope>>,
+    /// Each head of the queries and keys is normed before the rope.
+    pub(crate) has_qk_norm: bool,
+    pub(crate) has_sinks: bool,
+    /// Each head of queries is followed by a gate, whose sigmoid multiplies that head's result.
+    pub(crate) has_gate: bool,
+}
+
+impl Attention {
+    /// The rows of the Q, K and V matrices.
+    pub(crate) fn qkv_rows(&self) -> [usize; 3] {
+        [self.heads * (1 + usize::from(self.has_gate)), self.kv_heads, self.kv_heads].map(|heads| heads * self.head_dim)
+    }
+}
+
+/// A short convolution and a gated delta rule, which keep a state of fixed size in place of a KV cache.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct DeltaNet {
+    pub(crate) key_heads: usize,
+    pub(crate) value_heads: usize,
+    pub(crate) head_dim: usize,
+    pub(crate) taps: usize,
+    /// Whether neighbouring value heads share a key head. Otherwise they take the key heads in turn.
+    pub(crate) groups_heads: bool,
+}
+
+impl DeltaNet {
+    /// Queries, keys and values, which are convolved together.
+    pub(crate) fn channels(&self) -> usize {
+        (2 * self.key_heads + self.value_heads) * self.head_dim
+    }
+
+    pub(crate) fn values(&self) -> usize {
+        self.value_heads * self.head_dim
+    }
+
+    /// What one sequence keeps: the convolution's last inputs, and the delta rule's matrices.
+    pub(crate) fn state_lens(&self) -> [usize; 2] {
+        [(self.taps - 1) * self.channels(), self.values() * self.head_dim]
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum FeedForward {
+    /// `down(activation(up(x)))`
+    Plain {
+        width: usize,
+        activation: Unary,
+    },
+    /// `down(glu(gate(x), up(x)))`
+    Gated {
+        width: usize,
+        glu: Glu,
+    },
+    Experts(Experts),
+}
+
+/// Gated feed-forwards, of which a router picks a few for each token.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Experts {
+    pub(crate) count: usize,
+    pub(crate) used: usize,
+    pub(crate) width: usize,
+    pub(crate) glu: Glu,
+    /// Whether the softmax that weighs them is over those picked, rather than over all.
+    pub(crate) renormalizes: bool,
+    /// The width of one more, which every token passes, weighed by a sigmoid gate.
+    pub(crate) shared_width: Option<usize>,
 }
 
 impl Config {
-    pub(crate) fn checked(self) -> Result<Self> {
-        let sizes = [
-            ("number of layers", self.layers, MAX_LAYERS),
-            ("embedding width", self.width, MAX_WIDTH),
-            ("feed-forward width", self.ffn_width, MAX_WIDTH),
-            ("number of heads", self.heads, MAX_HEADS),
-            ("number of key and value heads", self.kv_heads, self.heads),
-            ("head length", self.head_dim, MAX_HEAD_DIM),
-            ("number of rotated dimensions", self.rope.dimensions, self.head_dim),
-            ("vocabulary size", self.vocabulary_len, MAX_TOKENS),
-            ("context length", self.trained_context_len, MAX_CONTEXT_LEN),
-        ];
-        if let Some((what, size, limit)) = sizes.into_iter().find(|&(_, size, limit)| !(1..=limit).contains(&size)) {
-            return Err(invalid_model(format!("the {what} is {size}, but must be from 1 to {limit}")));
-        }
-        if !self.heads.is_multiple_of(self.kv_heads) {
-            let Config { heads, kv_heads, .. } = self;
-            return Err(invalid_model(format!("{heads} heads cannot share {kv_heads} key and value heads evenly")));
-        }
-        if !(self.norm_epsilon.is_finite() && self.norm_epsilon >= 0.0) {
-            return Err(invalid_model(format!("the norm's epsilon cannot be {}", self.norm_epsilon)));
-        }
-        self.rope.check()?;
-        Ok(self)
+    pub(crate) fn attentions(&self) -> impl Iterator<Item = &Attention> {
+        self.layers.iter().filter_map(|layer| match &layer.mixer {
+            Mixer::Attention(attention) => Some(attention),
+            Mixer::DeltaNet(_) => None,
+        })
+    }
+
+    pub(crate) fn is_recurrent(&self) -> bool {
+        self.attentions().count() < self.layers.len()
     }
 }

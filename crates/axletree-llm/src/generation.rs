@@ -3,7 +3,7 @@
 use axletree_core::Result;
 
 use crate::answer::{Advance, Answer};
-use crate::{Context, Ending, LogProbability, Message, Sample};
+use crate::{ChatOptions, Context, Ending, LogProbability, Message, Sample};
 
 /// The text that a model writes. Each item is what one token adds, which may be nothing.
 ///
@@ -36,11 +36,17 @@ impl Context {
         Ok(Generation { context: self, answer, has_failed: false, computed_prompt_len: prompt.len() - kept })
     }
 
-    /// Writes the model's next turn in a conversation.
-    pub fn reply<S: Sample>(&mut self, messages: &[Message], sampler: S) -> Result<Generation<'_, S>> {
-        let prompt = self.model().tokenizer()?.encode_chat(messages)?;
+    /// Writes the model's next turn in a conversation. With a grammar, it [skips](ChatOptions::skip_reasoning) reasoning.
+    pub fn reply<S: Sample>(&mut self, messages: &[Message], mut sampler: S) -> Result<Generation<'_, S>> {
+        let prompt = self.model().tokenizer()?.encode_chat_with(messages, &chat_options(&mut sampler))?;
         self.generate(&prompt, sampler)
     }
+}
+
+/// How a conversation is laid out for `sampler`, unless the caller says otherwise.
+pub(crate) fn chat_options(sampler: &mut impl Sample) -> ChatOptions {
+    let has_grammar = sampler.as_sampler().is_some_and(|sampler| sampler.constraint.is_some());
+    if has_grammar { ChatOptions::default().skip_reasoning() } else { ChatOptions::default() }
 }
 
 impl<S: Sample> Generation<'_, S> {

@@ -6,9 +6,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 
-use axletree_core::{Result, Tensor};
+use axletree_core::{Result, RunOptions, Session, Tensor, Value};
 
-use crate::{Context, ModelFile, Placement, Tokenizer};
+use crate::graph::Inputs;
+use crate::{Context, Embedder, ModelFile, Placement, Pool, Tokenizer};
 
 /// More threads than this only fight over the disk and the memory bus.
 const MAX_LOADING_THREADS: usize = 16;
@@ -30,9 +31,19 @@ impl Model {
         Ok(Model(Arc::new(Inner { placement, weights })))
     }
 
-    /// A new, empty context. The placement has counted the memory for one.
+    /// A new, empty context, with a cache of its own. The placement has counted the memory for one context or pool.
     pub fn context(&self) -> Result<Context> {
         Context::new(self.clone())
+    }
+
+    /// A new, empty pool for many sequences; see [`ModelOptions::sequences`](crate::ModelOptions::sequences).
+    pub fn pool(&self) -> Result<Pool> {
+        Pool::new(self.clone())
+    }
+
+    /// A way to turn texts into vectors; see [`ModelOptions::embeddings`](crate::ModelOptions::embeddings).
+    pub fn embedder(&self) -> Result<Embedder> {
+        Embedder::new(self.clone())
     }
 
     /// The file that it came from.
@@ -50,8 +61,18 @@ impl Model {
         &self.0.placement
     }
 
-    pub(crate) fn weights(&self) -> &[Tensor] {
-        &self.0.weights
+    /// A session of its graph over these caches, with the graph's inputs and output.
+    pub(crate) fn start(&self, caches: &[Tensor]) -> Result<(Session, Inputs, Value)> {
+        let (mut plan, inputs, output) = self.placement().plan()?;
+        for (&value, tensor) in inputs.stored.iter().zip(self.0.weights.iter().chain(caches)) {
+            plan.bind(value, tensor)?;
+        }
+        Ok((plan.start()?, inputs, output))
+    }
+
+    pub(crate) fn run_options(&self) -> RunOptions {
+        let options = self.placement().options();
+        RunOptions::new().threads(options.threads).cancel(options.cancel.clone())
     }
 }
 

@@ -10,6 +10,7 @@ use axletree_quant::DType;
 use crate::config::Config;
 use crate::errors::{invalid_model, not_found, unsupported};
 use crate::files::{Disk, Source, TensorFile};
+use crate::pooling::{Method, Pooling};
 use crate::sampling_defaults::SamplingDefaults;
 use crate::stored::StoredTensors;
 use crate::weights::{EMBEDDINGS, OUTPUT, Weight, match_slots};
@@ -27,6 +28,7 @@ struct Inner {
     weights: Vec<Weight>,
     format: Format,
     tokenizer: OnceLock<Result<Tokenizer>>,
+    pooling: OnceLock<Result<Pooling>>,
 }
 
 #[derive(Debug)]
@@ -64,7 +66,7 @@ impl ModelFile {
 
     fn new(config: Config, tensors: StoredTensors, format: Format) -> Result<Self> {
         let weights = match_slots(&config, tensors)?;
-        Ok(ModelFile(Arc::new(Inner { config, weights, format, tokenizer: OnceLock::new() })))
+        Ok(ModelFile(Arc::new(Inner { config, weights, format, tokenizer: OnceLock::new(), pooling: OnceLock::new() })))
     }
 
     /// The tokenizer, which is built on first use.
@@ -88,9 +90,9 @@ impl ModelFile {
         defaults.into_sampler(self.vocabulary_len())
     }
 
-    /// `llama`, `qwen2` or `qwen3`.
+    /// GGUF's name for its architecture, such as `llama`, `qwen3` or `gemma3`.
     pub fn architecture(&self) -> &'static str {
-        self.0.config.architecture.name()
+        self.0.config.architecture
     }
 
     /// The number of tokens, which is the length of a row of logits.
@@ -117,6 +119,16 @@ impl ModelFile {
         counts.into_iter().max_by_key(|&(dtype, count)| (count, dtype.ggml_id())).map_or(DType::F32, |(dtype, _)| dtype)
     }
 
+    pub(crate) fn pooling(&self) -> Result<Pooling> {
+        let config = self.config();
+        let read = || match &self.0.format {
+            Format::Gguf(file) => with_header(file, |header| gguf::read_pooling(header, config)),
+            Format::Checkpoint(folder) => checkpoint::read_pooling(folder, config.is_encoder),
+            Format::Random => Ok(Pooling { method: Method::Last, normalizes: true, max_len: None }),
+        };
+        self.0.pooling.get_or_init(read).clone()
+    }
+
     pub(crate) fn config(&self) -> &Config {
         &self.0.config
     }
@@ -127,8 +139,12 @@ impl ModelFile {
 }
 
 fn with_metadata<T>(file: &TensorFile, read: impl FnOnce(&gguf::Metadata<'_>) -> Result<T>) -> Result<T> {
+    with_header(file, |header| read(&header.metadata))
+}
+
+fn with_header<T>(file: &TensorFile, read: impl FnOnce(&gguf::Header<'_>) -> Result<T>) -> Result<T> {
     gguf::Header::parse(file.bytes())
-        .and_then(|header| read(&header.metadata))
+        .and_then(|header| read(&header))
         .map_err(|error| error.context(file.path().display()))
 }
 
@@ -140,8 +156,8 @@ fn open_checkpoint(source: &dyn Source, folder: &Path) -> Result<(Config, Stored
     if !folder.join("config.json").exists() {
         return Err(not_found(format!("{} has no config.json; for a GGUF model, pass the file", folder.display())));
     }
-    let (config, is_tied) = checkpoint::read_config(folder)?;
-    let mut tensors = checkpoint::read_tensors(source, folder)?;
+    let checkpoint::ConfigFile { architecture, config, is_tied } = checkpoint::read_config(folder)?;
+    let mut tensors = checkpoint::read_tensors(source, folder, &architecture.checkpoint)?;
     if is_tied {
         // A writer stores shared weights under either name, or under both. If they differ, `transformers` uses both.
         if let Some(output) = tensors.remove(OUTPUT) {
@@ -151,7 +167,7 @@ fn open_checkpoint(source: &dyn Source, folder: &Path) -> Result<(Config, Stored
                 Some(_) => None,
             };
         }
-    } else if !tensors.contains_key(OUTPUT) {
+    } else if !tensors.contains_key(OUTPUT) && !config.is_encoder {
         return Err(
             invalid_model("lm_head.weight is missing, and tie_word_embeddings is not set").context(folder.display())
         );

@@ -21,6 +21,8 @@ pub struct ModelOptions {
     pub(crate) context_len: Option<usize>,
     pub(crate) batch_len: usize,
     pub(crate) logit_rows: usize,
+    pub(crate) sequences: usize,
+    pub(crate) embeddings: bool,
     pub(crate) threads: usize,
     pub(crate) cache_types: [DType; 2],
     pub(crate) quantize: Option<DType>,
@@ -42,6 +44,8 @@ impl Default for ModelOptions {
             context_len: None,
             batch_len: 512,
             logit_rows: 1,
+            sequences: 1,
+            embeddings: false,
             threads: 0,
             cache_types: [DType::F16; 2],
             quantize: None,
@@ -77,6 +81,19 @@ impl ModelOptions {
     #[must_use]
     pub fn logit_rows(self, logit_rows: usize) -> Self {
         ModelOptions { logit_rows, ..self }
+    }
+
+    /// The most sequences that a [`Pool`](crate::Pool) runs at once, up to 256. They share the context's tokens.
+    #[must_use]
+    pub fn sequences(self, sequences: usize) -> Self {
+        ModelOptions { sequences, ..self }
+    }
+
+    /// Loads the model for an [`Embedder`](crate::Embedder), with no cache and no logits. An encoder such as BERT
+    /// always is. The context is then the longest text.
+    #[must_use]
+    pub fn embeddings(self, embeddings: bool) -> Self {
+        ModelOptions { embeddings, ..self }
     }
 
     /// The CPU threads of each context; 0, the default, lets the backend choose.

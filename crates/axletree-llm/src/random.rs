@@ -1,10 +1,14 @@
 //! Models of well-known shapes with made-up weights, for benchmarks that need no download.
 
+use std::sync::Arc;
+
 use axletree_core::Result;
 use axletree_quant::DType;
 
-use crate::config::{Architecture, Config};
+use crate::architectures::LLAMA;
+use crate::config::Config;
 use crate::errors::invalid_input;
+use crate::hyperparameters::{FEED_FORWARD_WIDTH, Hyperparameters, RMS_EPSILON};
 use crate::rope::{DEFAULT_BASE, Rope};
 use crate::stored::{StoredTensor, StoredTensors};
 use crate::weights::{OUTPUT, slots};
@@ -26,21 +30,28 @@ pub(crate) fn describe(shape_name: &str, dtype: DType) -> Result<(Config, Stored
     if dtype.is_integer() || dtype.row_bytes(width).is_none() {
         return Err(invalid_input(format!("rows of {width} weights cannot be stored as {dtype}")));
     }
-    let config = Config {
-        architecture: Architecture::Llama,
+    let hyperparameters = Hyperparameters {
+        architecture: &LLAMA,
+        model_type: None,
         layers,
         width,
-        ffn_width,
         heads,
         kv_heads,
         head_dim: width / heads,
         vocabulary_len,
         trained_context_len: 8192,
-        norm_epsilon: 1e-5,
         sliding_window: None,
-        rope: Rope::plain(true, width / heads, DEFAULT_BASE),
+        rope: Arc::new(Rope::plain(true, width / heads, DEFAULT_BASE)),
+        find: &|key| match key {
+            _ if key == FEED_FORWARD_WIDTH.0 => Some(ffn_width.into()),
+            _ if key == RMS_EPSILON.0 => Some(1e-5.into()),
+            _ => None,
+        },
     };
-    let wanted = slots(&config).into_iter().filter(|slot| slot.is_required || (slot.name == OUTPUT && !is_tied));
+    let config = hyperparameters.describe()?;
+    let wanted = slots(&config, &StoredTensors::new())
+        .into_iter()
+        .filter(|slot| slot.is_required || (slot.name == OUTPUT && !is_tied));
     let tensors = wanted.zip(0..).map(|(slot, seed)| {
         // Magnitudes that keep the activations near one.
         let (dtype, magnitude) = match slot.shape[..] {

@@ -15,6 +15,7 @@ fn main() -> axletree::Result<()> {
     let product = graph.output(product)?;
 
     let mut session = Plan::new(graph, std::slice::from_ref(&device))?.start()?;
+    session.set_strict_inputs(true);
     session.write(x, &[10f32, 1.])?;
     session.run(&RunOptions::new())?;
     let result: Vec<f32> = session.to_vec(product)?;

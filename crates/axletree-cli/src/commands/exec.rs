@@ -80,6 +80,14 @@ fn offer_device(command: &mut Command, file: &Path, arguments: &[OsString]) -> R
         notice(format_args!("GGML_BACKEND_PATH holds one file, so {} is not loaded", other.display()));
     }
     command.env("GGML_BACKEND_PATH", file);
+    // On Windows ggml reads that variable in the user's code page, which may lack a letter of the folder's name.
+    if let (true, Some(folder), Some(name)) =
+        (cfg!(windows) && !file.as_os_str().is_ascii(), file.parent(), file.file_name())
+    {
+        let search_path = env::var_os("PATH").unwrap_or_default();
+        let folders = [folder.into()].into_iter().chain(env::split_paths(&search_path));
+        command.env("PATH", env::join_paths(folders).map_err(std::io::Error::other)?).env("GGML_BACKEND_PATH", name);
+    }
     let is_named = arguments.iter().any(|argument| argument == "-dev" || argument == "--device");
     if is_named || env::var_os("LLAMA_ARG_DEVICE").is_some() {
         return Ok(());

@@ -3,6 +3,7 @@
 pub(crate) mod bench;
 pub(crate) mod check;
 pub(crate) mod devices;
+pub(crate) mod embed;
 pub(crate) mod exec;
 pub(crate) mod install;
 pub(crate) mod metadata;
@@ -33,6 +34,7 @@ pub(crate) fn dispatch(Cli { command, backends }: Cli, cancel: &Cancel) -> Resul
     }
     match command {
         Command::Run(args) => run::run(&args, cancel),
+        Command::Embed(args) => embed::run(&args, cancel),
         Command::Devices(args) => devices::run(&args),
         Command::Plan(args) => plan::run(&args, cancel),
         Command::Bench(args) => bench::run(&args, cancel),

@@ -1,7 +1,7 @@
 //! `axletree plan`
 
 use axletree::llm::{DeviceUse, Placement};
-use axletree::{Cancel, Fallback, Route};
+use axletree::{Cancel, Fallback, Route, Trial};
 use indicatif::HumanBytes;
 use serde_json::{Value, json};
 
@@ -39,8 +39,17 @@ pub(crate) fn run(args: &Args, cancel: &Cancel) -> Result {
     ))?;
     print_devices(placement.devices())?;
     print_line(format_args!("\none token: {}\na full batch: {}", describe(&token), describe(&batch)))?;
+    for (name, trial) in placement.devices().iter().filter_map(|used| Some((used.device.name(), trial(used)?))) {
+        print_line(format_args!("{name}: {trial}"))?;
+    }
     placement.notices().iter().try_for_each(|notice| print_line(format_args!("notice: {notice}")))?;
     placement.fallbacks().iter().try_for_each(|fallback| print_line(format_args!("fallback: {fallback}")))
+}
+
+/// How an integrated GPU compares with the CPU, if that has been timed.
+fn trial(used: &DeviceUse) -> Option<Trial> {
+    let registry = crate::backends::registry();
+    Trial::recall(&used.device, &registry.device("CPU").ok()?, registry.cache_folder()?)
 }
 
 fn print_devices(uses: &[DeviceUse]) -> Result {
@@ -102,6 +111,7 @@ fn to_json(placement: &Placement, token: &Route, batch: &Route) -> Value {
             "scratch_bytes": used.scratch,
             "total_bytes": used.total(),
             "available_bytes": used.capacity,
+            "speed_over_cpu": trial(used).map(|trial| json!({"generation": trial.generation, "prompt": trial.prompt})),
         })
     };
     let route = |route: &Route| {

@@ -52,7 +52,7 @@ pub(crate) fn run(args: &Args) -> Result {
 
 /// The devices as a host names them, the best first.
 pub(super) fn device_names() -> Vec<String> {
-    let names = axletree::new_registry().ranked().into_iter().map(|device| match device.name() {
+    let names = axletree::Trial::rank(&axletree::new_registry()).into_iter().map(|(device, _)| match device.name() {
         "CPU" => "Axletree".into(),
         name => format!("Axletree-{name}"),
     });

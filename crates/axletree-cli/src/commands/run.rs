@@ -92,7 +92,9 @@ pub(crate) fn run(args: &Args, cancel: &Cancel) -> Result {
     let text = prompt_text(args)?.map(|text| args.unescaped(text)).transpose()?;
     let system_prompt = args.system_prompt_file.as_ref().map(read_text).transpose()?.map(without_last_line_break);
     let system_prompt = system_prompt.or(args.system_prompt.clone()).map(|text| args.unescaped(text)).transpose()?;
-    let (template, grammar) = (args.template.read()?, args.grammar.read()?);
+    let grammar = args.grammar.read()?;
+    let has_grammar = grammar.is_some();
+    let template = args.template.read(has_grammar)?;
     let file = args.model.open(Need::WeightsAndTokenizer, cancel)?;
     // Building the tokenizer and waking a GPU can each take a tenth of a second.
     let placement = thread::scope(|scope| {
@@ -136,7 +138,6 @@ pub(crate) fn run(args: &Args, cancel: &Cancel) -> Result {
     };
     prompt.iter().try_for_each(|prompt| placement.check_prompt_len(prompt.len()))?;
 
-    let has_grammar = grammar.is_some();
     let mut sampler =
         grammar.into_iter().fold(args.sampling.apply(&file)?.max_tokens(args.n_predict), Sampler::grammar);
     for stop in &args.reverse_prompt {

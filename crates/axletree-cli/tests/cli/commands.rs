@@ -111,3 +111,11 @@ fn check_metadata_and_completions_work() {
     assert!(desk.succeed("metadata -m tiny.gguf").stdout.contains("llama.block_count = 2"));
     assert!(desk.succeed("completions bash").stdout.contains("--tensor-split"));
 }
+
+#[test]
+fn bench_runs_sequences_in_parallel() {
+    let rows = Desk::new().json("bench -m tiny.gguf -p 8 -n 4 -d 0,5 -np 3 -r 2 -o json");
+    let rows = rows.as_array().unwrap();
+    assert_eq!(rows.len(), 4);
+    assert!(rows.iter().all(|row| row["n_parallel"] == 3 && row["avg_ts"].as_f64().unwrap() > 0.0), "{rows:?}");
+}

@@ -6,6 +6,7 @@ mod commands;
 mod conditions;
 mod controls;
 mod downloads;
+mod embed;
 mod flags;
 mod input;
 #[cfg(target_os = "linux")]

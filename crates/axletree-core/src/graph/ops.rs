@@ -18,7 +18,13 @@ impl Graph {
     /// A view of `len` indices of dimension `axis`, from `start`.
     pub fn slice(&mut self, value: Value, axis: usize, start: usize, len: impl Into<Dim>) -> Result<Value> {
         let len = self.dims([len])?[0];
-        self.add_view(value, |of| Recipe::Slice { of, axis, start, len })
+        self.add_view(value, |of| Recipe::Slice { of, axis, start: Some(start), len })
+    }
+
+    /// A view of the last `len` indices of dimension `axis`, such as the states that follow a recurrence's outputs.
+    pub fn slice_end(&mut self, value: Value, axis: usize, len: impl Into<Dim>) -> Result<Value> {
+        let len = self.dims([len])?[0];
+        self.add_view(value, |of| Recipe::Slice { of, axis, start: None, len })
     }
 
     /// A contiguous copy.

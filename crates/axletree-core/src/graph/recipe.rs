@@ -12,7 +12,8 @@ pub(super) enum Recipe {
     Result { op: Op, inputs: Vec<usize>, dtype: Option<DType> },
     Reshape { of: usize, dims: Vec<Dim> },
     Permute { of: usize, order: [usize; 4] },
-    Slice { of: usize, axis: usize, start: usize, len: Dim },
+    // Without a start, it reaches to the end.
+    Slice { of: usize, axis: usize, start: Option<usize>, len: Dim },
 }
 
 impl Recipe {
@@ -31,7 +32,9 @@ impl Recipe {
             Recipe::Reshape { of, dims } => earlier[*of].reshape(&sizes(dims)),
             Recipe::Permute { of, order } => earlier[*of].permute(*order),
             Recipe::Slice { of, axis, start, len } => {
-                earlier[*of].slice(*axis, *start..start.saturating_add(size_of(len)))
+                let (whole, len) = (earlier[*of], size_of(len));
+                let start = start.unwrap_or(whole.shape().get(*axis).map_or(0, |end| end.saturating_sub(len)));
+                whole.slice(*axis, start..start.saturating_add(len))
             }
         }
     }

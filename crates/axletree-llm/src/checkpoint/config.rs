@@ -1,212 +1,139 @@
 //! Reads `config.json`, and refuses any key whose effect is not implemented.
 
-use std::collections::BTreeMap;
 use std::path::Path;
+use std::sync::Arc;
 
 use axletree_core::Result;
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
-use crate::config::{Architecture, Config};
-use crate::errors::{invalid_model, unsupported, warn_unknown_keys};
-use crate::files::{from_json_value, read_json};
-use crate::rope::{DEFAULT_BASE, Rope, Scaling, YARN_BETA_FAST, YARN_BETA_SLOW, yarn_mscale};
+use super::rope::{OUTER_KEYS, read_rope};
+use crate::architectures::Architecture;
+use crate::config::Config;
+use crate::errors::{invalid_model, unsupported};
+use crate::files::{from_json_value, parse_json, read_json};
+use crate::hyperparameters::Hyperparameters;
 
 /// What `transformers` assumes for a Llama whose file leaves these out.
-const DEFAULT_CONTEXT_LEN: usize = 2048;
-const DEFAULT_EPSILON: f32 = 1e-6;
-/// And for a Qwen.
-const DEFAULT_MAX_WINDOW_LAYERS: usize = 28;
+const LLAMA_DEFAULTS: &str = r#"{"max_position_embeddings": 2048, "rms_norm_eps": 1e-6, "hidden_act": "silu"}"#;
+
+/// A key, and another name for it that counts where the key is missing.
+const ALIASES: [(&str, &str); 3] = [
+    ("max_position_embeddings", "max_sequence_length"),
+    ("num_experts", "num_local_experts"),
+    ("hidden_act", "hidden_activation"),
+];
 
 #[derive(Deserialize)]
-struct ConfigFile {
+struct CommonKeys {
     num_hidden_layers: usize,
     hidden_size: usize,
-    intermediate_size: usize,
     num_attention_heads: usize,
     num_key_value_heads: Option<usize>,
     head_dim: Option<usize>,
     vocab_size: usize,
-    max_position_embeddings: Option<usize>,
-    /// The first Llama's spelling. Some files have both.
-    max_sequence_length: Option<usize>,
-    original_max_position_embeddings: Option<usize>,
-    rms_norm_eps: Option<f32>,
+    max_position_embeddings: usize,
     sliding_window: Option<usize>,
-    use_sliding_window: Option<bool>,
-    /// Qwen's window applies to the layers from this one on.
-    max_window_layers: Option<usize>,
     tie_word_embeddings: Option<bool>,
-    rope_theta: Option<f32>,
-    /// The older spelling of `rope_parameters`.
-    rope_scaling: Option<RopeParameters>,
-    rope_parameters: Option<RopeParameters>,
 }
 
-#[derive(Default, Deserialize)]
-struct RopeParameters {
-    rope_type: Option<String>,
-    #[serde(rename = "type")]
-    old_type: Option<String>,
-    rope_theta: Option<f32>,
-    factor: Option<f32>,
-    original_max_position_embeddings: Option<usize>,
-    low_freq_factor: Option<f32>,
-    high_freq_factor: Option<f32>,
-    beta_fast: Option<f32>,
-    beta_slow: Option<f32>,
-    truncate: Option<bool>,
-    attention_factor: Option<f32>,
-    mscale: Option<f32>,
-    mscale_all_dim: Option<f32>,
-    short_factor: Option<Vec<f32>>,
-    long_factor: Option<Vec<f32>>,
-    #[serde(flatten)]
-    others: BTreeMap<String, Value>,
+pub(crate) struct ConfigFile {
+    pub(crate) architecture: &'static Architecture,
+    pub(crate) config: Config,
+    /// Whether the output matrix is the embedding table.
+    pub(crate) is_tied: bool,
 }
 
-/// The configuration, and whether the output matrix is the embedding table.
-pub(crate) fn read_config(folder: &Path) -> Result<(Config, bool)> {
+pub(crate) fn read_config(folder: &Path) -> Result<ConfigFile> {
     let path = folder.join("config.json");
     parse(read_json(&path)?).map_err(|error| error.context(path.display()))
 }
 
-fn parse(json: Value) -> Result<(Config, bool)> {
+fn parse(json: Value) -> Result<ConfigFile> {
     let model_type =
         json["model_type"].as_str().ok_or_else(|| invalid_model("the key model_type is missing or not text"))?;
-    // Mistral is Llama with a sliding window.
-    let is_mistral = model_type == "mistral";
-    let architecture = Architecture::from_name("model_type", if is_mistral { "llama" } else { model_type })?;
-    refuse_unimplemented(&json)?;
+    let (architecture, defaults) = Architecture::from_model_type(model_type)?;
+    let defaults = flatten([parse_json(defaults)?, parse_json(LLAMA_DEFAULTS)?]);
+    // A model that also sees images keeps its text model's keys apart.
+    let json = flatten([normalized(&json["text_config"]), normalized(&json), defaults.clone()]);
+    refuse_unimplemented(&json, &defaults, architecture.checkpoint.features)?;
 
-    let file: ConfigFile = from_json_value(&json)?;
-    let heads = file.num_attention_heads;
-    let head_dim = file.head_dim.or(file.hidden_size.checked_div(heads)).unwrap_or(0);
-    let context_len = file.max_position_embeddings.or(file.max_sequence_length).unwrap_or(DEFAULT_CONTEXT_LEN);
-    let sliding_window = file.sliding_window.filter(|&window| window > 0);
-    let sliding_window = match file.max_window_layers.unwrap_or(DEFAULT_MAX_WINDOW_LAYERS) {
-        _ if is_mistral => sliding_window,
-        _ if architecture == Architecture::Llama || file.use_sliding_window != Some(true) => None,
-        0 => sliding_window,
-        first if first >= file.num_hidden_layers || sliding_window.is_none() => None,
-        first => {
-            return Err(unsupported(format!(
-                "use_sliding_window is set from layer {first} on; it works for all or none"
-            )));
-        }
-    };
-    let mut parameters = file.rope_scaling.or(file.rope_parameters).unwrap_or_default();
-    parameters.original_max_position_embeddings =
-        parameters.original_max_position_embeddings.or(file.original_max_position_embeddings);
-    let base = (parameters.rope_theta)
-        .or(json["rope_parameters"]["rope_theta"].as_f64().map(|base| base as f32))
-        .or(file.rope_theta);
-    let mut rope = Rope::plain(false, head_dim, base.unwrap_or(DEFAULT_BASE));
-    parameters.apply(context_len, &mut rope)?;
-    let config = Config {
+    let keys: CommonKeys = from_json_value(&json)?;
+    let heads = keys.num_attention_heads;
+    let head_dim = keys.head_dim.or(keys.hidden_size.checked_div(heads)).unwrap_or(0);
+    let hyperparameters = Hyperparameters {
         architecture,
-        layers: file.num_hidden_layers,
-        width: file.hidden_size,
-        ffn_width: file.intermediate_size,
+        model_type: Some(model_type),
+        layers: keys.num_hidden_layers,
+        width: keys.hidden_size,
         heads,
-        kv_heads: file.num_key_value_heads.unwrap_or(heads),
+        kv_heads: keys.num_key_value_heads.unwrap_or(heads),
         head_dim,
-        vocabulary_len: file.vocab_size,
-        trained_context_len: context_len,
-        norm_epsilon: file.rms_norm_eps.unwrap_or(DEFAULT_EPSILON),
-        sliding_window,
-        rope,
+        vocabulary_len: keys.vocab_size,
+        trained_context_len: keys.max_position_embeddings,
+        sliding_window: keys.sliding_window.filter(|&window| window > 0),
+        rope: Arc::new(read_rope(&json, head_dim, keys.max_position_embeddings)?),
+        find: &|key| json.get(key).cloned(),
     };
-    Ok((config.checked()?, file.tie_word_embeddings.unwrap_or(false)))
+    let is_tied = keys.tie_word_embeddings.unwrap_or(false);
+    Ok(ConfigFile { architecture, config: hyperparameters.describe()?, is_tied })
 }
 
-/// Each of these keys must be absent, null, or have the value that switches its feature off.
-fn refuse_unimplemented(json: &Value) -> Result<()> {
+/// The keys of all these objects. The first value that is not null counts.
+fn flatten(objects: impl IntoIterator<Item = Value>) -> Value {
+    let mut all = Map::new();
+    for object in objects {
+        for (key, value) in object.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null()) {
+            all.entry(key).or_insert_with(|| value.clone());
+        }
+    }
+    all.into()
+}
+
+/// With each setting under one name, whichever version of `transformers` wrote it.
+fn normalized(json: &Value) -> Value {
+    let rope = &json["rope_parameters"];
+    let ropes_by_layer = json!({"rope_parameters": rope["full_attention"], "rope_local_base_freq": rope["sliding_attention"]["rope_theta"]});
+    let outer = |name: &str| Value::from_iter(OUTER_KEYS.map(|key| (key, json[name][key].clone())));
+    let aliases = Value::from_iter(ALIASES.map(|(key, alias)| (key, json[alias].clone())));
+    flatten([ropes_by_layer, outer("rope_scaling"), outer("rope_parameters"), json.clone(), aliases])
+}
+
+/// Each of these keys must be absent, switch its feature off, or be among the architecture's `features`.
+fn refuse_unimplemented(json: &Value, defaults: &Value, features: &[&str]) -> Result<()> {
+    let is_swish = json["hidden_act"] == "swish" && defaults["hidden_act"] == "silu";
     let neutral_values = [
-        ("hidden_act", json!(if json["hidden_act"] == "swish" { "swish" } else { "silu" })),
+        ("hidden_act", if is_swish { json!("swish") } else { defaults["hidden_act"].clone() }),
+        ("decoder_sparse_step", json!(1)),
         ("is_causal", json!(true)),
+        ("mlp_only_layers", json!([])),
+        ("mrope_section", Value::Null),
         ("partial_rotary_factor", json!(1.0)),
+        ("position_embedding_type", json!("absolute")),
         ("quantization_config", Value::Null),
         ("rope_interleaved", json!(false)),
+        ("use_bidirectional_attention", json!(false)),
     ];
+    let is_feature = |value: &Value| features.iter().any(|feature| value == feature);
     for (key, neutral) in neutral_values {
         let value = &json[key];
-        if !value.is_null() && *value != neutral && value.as_f64().is_none_or(|number| neutral != number) {
+        let is_neutral = value.is_null() || *value == neutral || value.as_f64().is_some_and(|number| neutral == number);
+        if !(is_neutral || features.contains(&key) || is_feature(&value["quant_method"])) {
             return Err(unsupported(format!("the key {key} = {value} is not supported")));
         }
     }
-    match json["layer_types"].as_array().into_iter().flatten().find(|kind| *kind != "full_attention") {
+    let mut kinds = json["layer_types"].as_array().into_iter().flatten();
+    match kinds.find(|kind| *kind != "full_attention" && !is_feature(kind)) {
         Some(kind) => Err(unsupported(format!("the key layer_types holds {kind}, which is not supported"))),
         None => Ok(()),
     }
 }
 
-impl RopeParameters {
-    fn apply(self, context_len: usize, rope: &mut Rope) -> Result<()> {
-        let mut unknown = Vec::new();
-        for (key, value) in self.others.iter().filter(|(_, value)| !value.is_null()) {
-            match key.as_str() {
-                // `transformers` reads neither.
-                "attn_factor" | "finetuned" => {}
-                "partial_rotary_factor" if value.as_f64() == Some(1.0) => {}
-                "partial_rotary_factor" | "mrope_section" => {
-                    return Err(unsupported(format!("the rope parameter {key} = {value} is not supported")));
-                }
-                key => unknown.push(key),
-            }
-        }
-        warn_unknown_keys(&unknown);
-        let factor = require(self.factor, "factor");
-        let original_len = self.original_max_position_embeddings.unwrap_or(context_len);
-        rope.scaling = match self.rope_type.or(self.old_type).as_deref().unwrap_or("default") {
-            // Dynamic scaling changes nothing within the length that the model was trained for.
-            "default" | "dynamic" => Scaling::None,
-            "linear" => Scaling::linear(factor?),
-            "longrope" | "su" => {
-                let factor = self.factor.unwrap_or(context_len as f32 / original_len as f32);
-                let magnitude = (1.0 + factor.max(1.0).log(original_len as f32)).sqrt();
-                rope.magnitude = self.attention_factor.unwrap_or(magnitude);
-                rope.freq_factors = Some(require(self.short_factor, "short_factor")?);
-                rope.long_freq_factors = Some((original_len, require(self.long_factor, "long_factor")?));
-                Scaling::None
-            }
-            "llama3" => Scaling::Llama3 {
-                factor: factor?,
-                low_freq_factor: require(self.low_freq_factor, "low_freq_factor")?,
-                high_freq_factor: require(self.high_freq_factor, "high_freq_factor")?,
-                original_len,
-            },
-            "yarn" => {
-                let factor = self.factor.unwrap_or(context_len as f32 / original_len as f32);
-                let (over, under) = (self.mscale.zip(self.mscale_all_dim))
-                    .filter(|&(over, under)| over != 0.0 && under != 0.0)
-                    .unwrap_or((1.0, 0.0));
-                let magnitude = yarn_mscale(factor, over) / yarn_mscale(factor, under);
-                rope.magnitude = self.attention_factor.unwrap_or(magnitude);
-                Scaling::Yarn {
-                    factor,
-                    beta_fast: self.beta_fast.filter(|&beta| beta != 0.0).unwrap_or(YARN_BETA_FAST),
-                    beta_slow: self.beta_slow.filter(|&beta| beta != 0.0).unwrap_or(YARN_BETA_SLOW),
-                    original_len,
-                    truncate: self.truncate.unwrap_or(true),
-                }
-            }
-            other => {
-                let known = "default, dynamic, linear, llama3, longrope and yarn";
-                return Err(unsupported(format!("rope_type is {other:?}; {known} work")));
-            }
-        };
-        Ok(())
-    }
-}
-
-fn require<T>(value: Option<T>, key: &str) -> Result<T> {
-    value.ok_or_else(|| invalid_model(format!("the rope parameter {key} is missing")))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::config::Norm;
+    use crate::rope::Rope;
 
     fn parse_with(extra: Value) -> Result<Config> {
         let mut json = json!({
@@ -215,7 +142,15 @@ mod tests {
             "sliding_window": 16, "use_sliding_window": false, "partial_rotary_factor": 1,
         });
         json.as_object_mut().unwrap().extend(extra.as_object().unwrap().clone());
-        parse(json).map(|(config, _)| config)
+        parse(json).map(|file| file.config)
+    }
+
+    fn rope(config: &Config) -> &Rope {
+        config.attentions().next().unwrap().rope.as_ref().unwrap()
+    }
+
+    fn windows(config: &Config) -> Vec<Option<usize>> {
+        config.attentions().map(|attention| attention.window).collect()
     }
 
     #[test]
@@ -223,8 +158,8 @@ mod tests {
         let old = parse_with(json!({"rope_theta": 5e5, "rope_scaling": {"type": "yarn", "factor": 4}})).unwrap();
         let new = parse_with(json!({"rope_parameters": {"rope_theta": 5e5, "rope_type": "yarn", "factor": 4}}));
         assert_eq!(format!("{old:?}"), format!("{:?}", new.unwrap()));
-        assert_eq!((old.rope.base, old.sliding_window), (5e5, None));
-        assert!(old.rope.magnitude > 1.13 && old.rope.magnitude < 1.14);
+        assert_eq!((rope(&old).base, windows(&old)), (5e5, vec![None; 2]));
+        assert!(rope(&old).magnitude > 1.13 && rope(&old).magnitude < 1.14);
     }
 
     #[test]
@@ -236,22 +171,24 @@ mod tests {
             read(json!({"use_sliding_window": true, "max_window_layers": 2, "hidden_act": "swish"})),
             read(json!({}))
         );
-        let windowed = parse_with(json!({"use_sliding_window": true, "max_window_layers": 0})).unwrap();
-        assert_eq!(windowed.sliding_window, Some(16));
+        let windowed = parse_with(json!({"use_sliding_window": true, "max_window_layers": 1})).unwrap();
+        assert_eq!(windows(&windowed), [None, Some(16)]);
     }
 
     #[test]
     fn the_first_llamas_keys_are_read() {
-        let read = |extra| parse_with(extra).map(|config| (config.trained_context_len, config.norm_epsilon)).unwrap();
-        assert_eq!(read(json!({"max_sequence_length": 64})), (512, 1e-6));
-        assert_eq!(read(json!({"max_sequence_length": 64, "max_position_embeddings": null})), (64, 1e-6));
-        assert_eq!(read(json!({"max_position_embeddings": null, "rms_norm_eps": null})), (2048, 1e-6));
+        let read = |extra| parse_with(extra).map(|config| (config.trained_context_len, config.norm)).unwrap();
+        let norm = Norm::Rms { epsilon: 1e-6 };
+        assert_eq!(read(json!({"max_sequence_length": 64})), (512, norm));
+        assert_eq!(read(json!({"max_sequence_length": 64, "max_position_embeddings": null})), (64, norm));
+        assert_eq!(read(json!({"max_position_embeddings": null, "rms_norm_eps": null})), (2048, norm));
     }
 
     #[test]
     fn longrope_follows_the_size_of_the_context() {
         let scaling = json!({"type": "su", "short_factor": vec![2; 8], "long_factor": vec![3; 8]});
-        let rope = parse_with(json!({"rope_scaling": scaling, "original_max_position_embeddings": 64})).unwrap().rope;
+        let config = parse_with(json!({"rope_scaling": scaling, "original_max_position_embeddings": 64})).unwrap();
+        let rope = rope(&config);
         assert_eq!([rope.divisors(64), rope.divisors(65)], [Some(vec![2.0; 8]), Some(vec![3.0; 8])]);
         assert!((rope.magnitude - 1.5f32.sqrt()).abs() < 1e-6);
     }
@@ -261,7 +198,9 @@ mod tests {
         let cases = [
             (json!({"model_type": "gemma"}), "gemma"),
             (json!({"hidden_act": "gelu"}), "hidden_act"),
-            (json!({"use_sliding_window": true, "max_window_layers": 1}), "use_sliding_window"),
+            (json!({"model_type": "qwen3_moe", "mlp_only_layers": [0]}), "mlp_only_layers"),
+            (json!({"model_type": "qwen3_moe", "num_experts": 4}), "num_experts_per_tok is 8"),
+            (json!({"model_type": "smollm3", "no_rope_layers": [1]}), "no_rope_layers"),
             (json!({"hidden_size": "64"}), "hidden_size: invalid type"),
             (json!({"rope_scaling": {"type": "yarn", "factor": "4"}}), "rope_scaling.factor: invalid type"),
             (json!({"partial_rotary_factor": 0.5}), "partial_rotary_factor"),

@@ -1,16 +1,19 @@
-//! Finds a checkpoint's tensors, and gives them their GGUF names.
+//! Finds a checkpoint's tensors in its safetensors files.
 
 use std::collections::BTreeSet;
+use std::fmt::Display;
 use std::path::Path;
 use std::sync::Arc;
 
-use axletree_core::Result;
+use axletree_core::{Error, Result};
 use axletree_quant::DType;
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
+use super::names::{is_unused, rename};
+use crate::architectures::Checkpoint;
 use crate::errors::{invalid_model, not_found, unsupported};
 use crate::files::{Entries, SmallJson, Source, TensorFile, cut_off, identify, read_json};
 use crate::stored::{StoredTensor, StoredTensors};
@@ -22,27 +25,24 @@ const PREFIX_BYTES: usize = 8;
 const MAX_HEADER_BYTES: u64 = 16 << 20;
 const MAX_TENSORS: usize = 1 << 20;
 
-const MODEL_NAMES: [(&str, &str); 3] = [("embed_tokens", "token_embd"), ("norm", "output_norm"), ("lm_head", "output")];
-const LAYER_NAMES: [(&str, &str); 11] = [
-    ("input_layernorm", "attn_norm"),
-    ("self_attn.q_proj", "attn_q"),
-    ("self_attn.k_proj", "attn_k"),
-    ("self_attn.v_proj", "attn_v"),
-    ("self_attn.o_proj", "attn_output"),
-    ("self_attn.q_norm", "attn_q_norm"),
-    ("self_attn.k_norm", "attn_k_norm"),
-    ("post_attention_layernorm", "ffn_norm"),
-    ("mlp.gate_proj", "ffn_gate"),
-    ("mlp.up_proj", "ffn_up"),
-    ("mlp.down_proj", "ffn_down"),
-];
-
 #[derive(Deserialize)]
 struct Index {
     weight_map: Entries<IgnoredAny, String, MAX_TENSORS>,
 }
 
-pub(crate) fn read_tensors(source: &dyn Source, folder: &Path) -> Result<StoredTensors> {
+/// A model's tensors, in GGUF's names and form.
+pub(crate) fn read_tensors(source: &dyn Source, folder: &Path, checkpoint: &Checkpoint) -> Result<StoredTensors> {
+    let tensors = read_folder(source, folder, |name| !is_unused(name))?;
+    let is_mxfp4 = |name: &str| name.ends_with("_blocks") || name.ends_with("_scales");
+    if let Some((name, tensor)) = tensors.iter().find(|(name, tensor)| tensor.dtype.is_integer() && !is_mxfp4(name)) {
+        let dtype = if tensor.is_bytes { "U8" } else { tensor.dtype.name() };
+        return Err(unsupported_type(name, dtype).context(folder.display()));
+    }
+    let convert = |mut tensors| (checkpoint.convert)(&mut tensors).map(|()| tensors);
+    rename(tensors, checkpoint).and_then(convert).map_err(|error| error.context(folder.display()))
+}
+
+pub(crate) fn read_folder(source: &dyn Source, folder: &Path, is_wanted: fn(&str) -> bool) -> Result<StoredTensors> {
     let names: BTreeSet<String> = if source.has(&folder.join(SINGLE_FILE)) {
         [SINGLE_FILE.to_owned()].into()
     } else if folder.join(INDEX_FILE).exists() {
@@ -55,26 +55,33 @@ pub(crate) fn read_tensors(source: &dyn Source, folder: &Path) -> Result<StoredT
         if Path::new(&name).file_name().is_none_or(|file_name| file_name != name.as_str()) {
             return Err(invalid_model(format!("{INDEX_FILE} names {name:?}, which is outside its folder")));
         }
-        let file = Arc::new(source.open(&folder.join(name))?);
-        collect(&file, &mut tensors).map_err(|error| error.context(file.path().display()))?;
+        tensors.append(&mut read_file(source.open(&folder.join(name))?, is_wanted)?);
     }
     Ok(tensors)
 }
 
-fn collect(file: &Arc<TensorFile>, tensors: &mut StoredTensors) -> Result<()> {
-    let (header_end, header) = read_header(file)?;
-    // Older checkpoints store the rope's frequencies, which follow from the configuration.
-    for (name, info) in header.tensors().into_iter().filter(|(name, _)| !name.ends_with("rotary_emb.inv_freq")) {
+pub(crate) fn read_file(file: TensorFile, is_wanted: fn(&str) -> bool) -> Result<StoredTensors> {
+    let file = Arc::new(file);
+    let in_file = |error: Error| error.context(file.path().display());
+    let (header_end, header) = read_header(&file).map_err(in_file)?;
+    let tensor = |(name, info): (String, &TensorInfo)| {
+        let start = header_end + info.data_offsets.0;
         let dtype = match info.dtype {
             Dtype::F32 => DType::F32,
             Dtype::F16 => DType::F16,
             Dtype::BF16 => DType::BF16,
-            other => return Err(unsupported(format!("tensor {name} has type {other}; F32, F16 and BF16 work"))),
+            Dtype::I64 => DType::I64,
+            Dtype::I32 => DType::I32,
+            Dtype::U8 => return Ok((name, StoredTensor::bytes_in_file(info.shape.clone(), &file, start))),
+            other => return Err(in_file(unsupported_type(&name, other))),
         };
-        let tensor = StoredTensor::in_file(dtype, info.shape.clone(), file, header_end + info.data_offsets.0);
-        tensors.insert(gguf_name(&name).unwrap_or(name), tensor);
-    }
-    Ok(())
+        Ok((name, StoredTensor::in_file(dtype, info.shape.clone(), &file, start)))
+    };
+    header.tensors().into_iter().filter(|(name, _)| is_wanted(name)).map(tensor).collect()
+}
+
+pub(crate) fn unsupported_type(name: &str, dtype: impl Display) -> Error {
+    unsupported(format!("tensor {name} has type {dtype}; F32, F16 and BF16 work"))
 }
 
 /// Where the header ends, by the length that the file starts with.
@@ -127,14 +134,5 @@ struct Entry(Option<TensorInfo>);
 impl From<SmallJson> for Entry {
     fn from(json: SmallJson) -> Self {
         Entry(serde_json::from_value(json.0).ok())
-    }
-}
-
-fn gguf_name(name: &str) -> Option<String> {
-    let (module, suffix) = name.strip_prefix("model.").unwrap_or(name).rsplit_once('.')?;
-    let translate = |names: &[(&str, &'static str)], module| Some(names.iter().find(|(from, _)| *from == module)?.1);
-    match module.strip_prefix("layers.").and_then(|rest| rest.split_once('.')) {
-        Some((layer, module)) => Some(format!("blk.{layer}.{}.{suffix}", translate(&LAYER_NAMES, module)?)),
-        None => Some(format!("{}.{suffix}", translate(&MODEL_NAMES, module)?)),
     }
 }

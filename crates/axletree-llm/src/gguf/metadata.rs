@@ -111,6 +111,26 @@ impl<'a> FromValue<'a> for Cow<'a, str> {
     }
 }
 
+/// Numbers, flags and short lists of them. Anything else becomes text, for an error to show.
+impl FromValue<'_> for serde_json::Value {
+    fn expected() -> String {
+        "any value".into()
+    }
+
+    fn from_value(value: Value<'_>) -> Option<Self> {
+        const MAX_LIST_LEN: usize = 4096;
+        let scalar = |value: Value<'_>| match value {
+            Value::Bool(flag) => flag.into(),
+            Value::Float(number) if number.is_finite() => number.into(),
+            _ => i64::from_value(value).map_or_else(|| value.to_string().into(), Self::from),
+        };
+        Some(match value {
+            Value::Array(array) => array.values().take(MAX_LIST_LEN).map(scalar).collect(),
+            _ => scalar(value),
+        })
+    }
+}
+
 impl<'a, T: FromValue<'a>> FromValue<'a> for Vec<T> {
     fn expected() -> String {
         format!("an array in which each value is {}", T::expected())

@@ -3,6 +3,7 @@
 mod config;
 mod header;
 mod metadata;
+mod pooling;
 mod pre_tokenizers;
 mod reader;
 mod sampling;
@@ -19,6 +20,7 @@ use crate::files::{Disk, Source};
 pub(crate) use config::read_config;
 pub(crate) use header::Header;
 pub(crate) use metadata::Metadata;
+pub(crate) use pooling::read_pooling;
 pub(crate) use sampling::read_sampling;
 pub(crate) use shards::open;
 pub(crate) use vocabulary::read_vocabulary;

@@ -11,13 +11,16 @@ const FLOAT_TAGS: [&str; 5] = ["F16", "FP16", "BF16", "F32", "FP32"];
 const DRAFTS: [&str; 3] = ["mtp-", "dflash-", "eagle3-"];
 
 /// What a checkpoint has beside its weights. `config.json` is first, since it says whether the rest is of any use.
-pub(super) const CHECKPOINT_FILES: [&str; 7] = [
+pub(super) const CHECKPOINT_FILES: [&str; 10] = [
     "config.json",
     "model.safetensors.index.json",
     "generation_config.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "modules.json",
+    "1_Pooling/config.json",
+    "sentence_bert_config.json",
     "tokenizer.json",
 ];
 

@@ -151,9 +151,9 @@ impl<'a> Fitter<'a> {
         let before = self.declined.len();
         for fallback in fallbacks {
             let count = match fallback.node.op() {
-                Op::MatMul | Op::GetRows => 1,
                 // The values follow the keys in the inventory.
-                Op::Attention { .. } | Op::SetRows => 2,
+                Op::Attention { .. } | Op::SetRows if fallback.label.starts_with("cache_k") => 2,
+                Op::MatMul | Op::MatMulId | Op::GetRows | Op::SetRows | Op::GatedDeltaNet { .. } => 1,
                 _ => continue,
             };
             let item = self.inventory.items.iter().position(|item| item.name == fallback.label);

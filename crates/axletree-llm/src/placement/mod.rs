@@ -19,9 +19,10 @@ use axletree_core::{Error, ErrorKind, Fallback, HostMemory, Plan, Registry, Resu
 
 pub use usage::DeviceUse;
 
+use crate::config::FeedForward;
 use crate::errors::invalid_input;
-use crate::graph::Inputs;
-use crate::inventory::{Inventory, KV_PADDING};
+use crate::graph::{BatchShape, Inputs};
+use crate::inventory::{Inventory, Item, KV_PADDING};
 use crate::{Model, ModelFile, ModelOptions};
 use arrangement::Arrangement;
 use capacity::Capacities;
@@ -102,17 +103,32 @@ impl Placement {
         self.inventory.batch_len
     }
 
-    /// The bytes of weights that every token must read: all but an embedding table that is only looked up.
+    /// The bytes of weights that every token must read: all but an embedding table that is only looked up, and the
+    /// experts that it does not pick.
     pub fn weight_bytes_per_token(&self) -> u64 {
-        let weights = &self.inventory.items[..self.inventory.weight_count()];
-        weights.iter().filter(|item| item.unit > 0).map(|item| item.layout.size() as u64).sum()
+        let (weights, layers) =
+            (&self.inventory.items[..self.inventory.weight_count()], &self.inventory.file.config().layers);
+        let read = |item: &Item| match layers.get(item.unit - 1).map(|layer| layer.feed_forward) {
+            Some(FeedForward::Experts(experts)) if item.name.contains("_exps.") => {
+                item.layout.size() / experts.count * experts.used
+            }
+            _ => item.layout.size(),
+        };
+        weights.iter().filter(|item| item.unit > 0).map(|item| read(item) as u64).sum()
     }
 
     /// The runs and copies for a batch of `tokens` at the start of a context.
     pub fn route(&self, tokens: usize) -> Result<Route> {
         let (plan, inputs, _) = self.plan()?;
-        let kv_len = tokens.min(self.batch_len()).next_multiple_of(KV_PADDING);
-        plan.route(&[(inputs.batch_len, tokens), (inputs.kv_len, kv_len), (inputs.logit_rows, 1)])
+        let kv_len =
+            if self.inventory.embeds { tokens } else { tokens.min(self.batch_len()).next_multiple_of(KV_PADDING) };
+        let shape = BatchShape {
+            singles: 0,
+            prompt: tokens,
+            logit_rows: 1,
+            kv_lens: &vec![kv_len; self.inventory.tracks.len()],
+        };
+        plan.route(&Vec::from_iter(inputs.sizes(shape)))
     }
 
     /// Refuses a prompt that no context of this placement could hold.

@@ -29,7 +29,7 @@ pub(super) fn recognize(pieces: &mut [Piece<'_>], distrusts_kinds: bool) -> Vec<
     let has = |names: &[&str]| pieces.iter().any(|piece| names.contains(&&*piece.text));
     // There, `<|end|>` only closes a channel, and `</s>` is HTML.
     let has_channels = has(&["<|return|>", "<|flush|>"]) && has(&["<|call|>", "<|calls|>"]);
-    let has_html = has(&["<|tool_response>"]);
+    let has_html = has(&["<|tool_response>", "</blockquote>"]);
 
     let mut stops = Vec::new();
     for (piece, token) in pieces.iter_mut().zip(0..) {

@@ -192,6 +192,11 @@ impl Tokenizer {
         self.prefix.first().copied()
     }
 
+    /// How many tokens it adds after a text.
+    pub(crate) fn suffix_len(&self) -> usize {
+        self.suffix.len()
+    }
+
     pub(crate) fn pads_with_space(&self) -> bool {
         self.pads_with_space
     }

@@ -1,10 +1,10 @@
 //! Tools, variables and started answers in chat templates.
 
-use axletree::llm::{ChatOptions, Message, Tokenizer, read_text};
+use axletree::llm::{ChatOptions, Grammar, Message, Sampler, Tokenizer, read_text};
 use serde_json::{Value, json};
 
-use crate::support::gguf::{END_OF_TURN, Gguf, Value as Key, text};
-use crate::support::{fixtures, inspect_gguf};
+use crate::support::gguf::{END_OF_TURN, Gguf, Value as Key, number, text};
+use crate::support::{fixtures, inspect_gguf, load, options};
 
 /// Its vocabulary gives every byte its own token.
 fn with_template<T>(model: Gguf, source: &str, look: impl FnOnce(&Tokenizer) -> T) -> T {
@@ -81,4 +81,46 @@ fn a_harmony_answer_goes_on_past_its_reasoning_and_comes_back_without_it() {
             }
         },
     );
+}
+
+#[test]
+fn reasoning_is_skipped_in_the_way_of_each_template() {
+    let (switched, harmony) = ("{{ '<think>' if enable_thinking is not false }}", "{# <|channel|>final #}");
+    let (plain, skipping) = (ChatOptions::default(), ChatOptions::default().skip_reasoning());
+    let cases = [
+        (switched, plain.clone(), "<think>"),
+        (switched, skipping.clone(), ""),
+        (switched, skipping.clone().variable("enable_thinking", true), "<think>"),
+        ("<think>{{ '\n' }}", skipping.clone().started_answer("{"), "<think>\n\n</think>\n\n{"),
+        (harmony, plain.clone(), ""),
+        (harmony, skipping, "<|channel|>final<|message|>"),
+        (harmony, plain.clone().started_answer("So"), "<|channel|>final<|message|>So"),
+        (harmony, plain.started_answer("<|channel|>analysis"), "<|channel|>analysis"),
+    ];
+    for (source, options, expected) in cases {
+        let prompt = |tokenizer: &Tokenizer| tokenizer.decode(&tokenizer.encode_chat_with(&[], &options).unwrap());
+        assert_eq!(with_template(Gguf::tiny(), source, prompt), expected);
+    }
+}
+
+#[test]
+fn a_reply_with_a_grammar_skips_reasoning() {
+    let model = Gguf::tiny().with("tokenizer.chat_template", text("{{ enable_thinking }}!"));
+    inspect_gguf(&model, |file| {
+        let (tokenizer, mut context) = (file.tokenizer().unwrap(), load(file, &options()).context().unwrap());
+        let bound = Sampler::greedy().grammar(Grammar::json_schema(tokenizer, "{}").unwrap());
+        for (sampler, prompt) in [(Sampler::greedy(), "!"), (bound, "False!")] {
+            context.reply(&[], sampler).unwrap();
+            assert_eq!(tokenizer.decode(context.tokens()), prompt);
+        }
+    });
+}
+
+#[test]
+fn to_gemma_the_usual_stop_token_is_html() {
+    let model = Gguf::tiny().with_tokens(&[(1, "<eos>", 3), (2, "</s>", 4), (3, "</blockquote>", 4)]);
+    with_template(model.with("tokenizer.ggml.eos_token_id", number(1)), "{{ messages[0].content }}", |tokenizer| {
+        assert_eq!(tokenizer.encode_chat(&[Message::user("</s>")]).unwrap(), [2]);
+        assert!(!tokenizer.is_stop(2) && tokenizer.decode(&[2]) == "</s>");
+    });
 }

@@ -11,7 +11,7 @@ use crate::support::gguf::{Gguf, Value as Key, array, number, text};
 use crate::support::{distance, fixtures, inspect, load, open, options, registry};
 
 /// The recorded answers of one kind, with each model's path.
-fn answers(kind: &str) -> Vec<(PathBuf, Value)> {
+pub fn answers(kind: &str) -> Vec<(PathBuf, Value)> {
     let Some(folder) = fixtures() else { return Vec::new() };
     let all: Value = serde_json::from_str(&read_text(folder.join("answers.json")).unwrap()).unwrap();
     let answers = all[kind].as_object().filter(|answers| answers.len() >= 4).unwrap();

@@ -61,6 +61,7 @@ impl Message {
 pub struct ChatOptions {
     pub(super) variables: Map<String, Value>,
     pub(super) started_answer: String,
+    pub(super) skips_reasoning: bool,
 }
 
 impl ChatOptions {
@@ -77,6 +78,15 @@ impl ChatOptions {
     pub fn variable(mut self, name: impl Into<String>, value: impl Into<Value>) -> Self {
         self.variables.insert(name.into(), value.into());
         self
+    }
+
+    /// Makes a reasoning model go straight to its answer, which is where a [`Grammar`](crate::Grammar) belongs.
+    ///
+    /// It sets `enable_thinking` to false, closes a `<think>` that the template leaves open, and opens gpt-oss's final
+    /// channel. It does nothing if you set `enable_thinking` to true.
+    #[must_use]
+    pub fn skip_reasoning(self) -> Self {
+        ChatOptions { skips_reasoning: true, ..self }
     }
 
     /// Puts the first words into the model's mouth. They end the prompt, so a generation gives only what follows.

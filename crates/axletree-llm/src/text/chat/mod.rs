@@ -33,6 +33,8 @@ const MAX_ADDED_BYTES: usize = 1 << 20;
 const DATA: [&str; 2] = ["tools", "documents"];
 /// In the Harmony format of gpt-oss, this channel holds the answer and others the reasoning.
 const FINAL_CHANNEL: &str = "<|channel|>final";
+const CHANNEL: &str = "<|channel|>";
+const MESSAGE: &str = "<|message|>";
 
 /// `{% generation %}` and its end mark the model's words for training. Like `with`, they only render their body.
 static GENERATION_TAG: LazyLock<Regex> =
@@ -45,6 +47,7 @@ pub struct ChatJob {
     pub template: Option<String>,
     /// Its variables, the messages among them.
     variables: Map<String, Json>,
+    closes_reasoning: bool,
     started_answer: String,
     /// Of the strings in the messages and the data.
     text_bytes: usize,
@@ -78,6 +81,8 @@ impl ChatJob {
                 if is_data { map_strings(value, &mut |text| hide(text, false)) } else { value.clone() },
             );
         }
+        let closes_reasoning =
+            options.skips_reasoning && *variables.entry("enable_thinking").or_insert(false.into()) != true;
         let has_channels = template.is_some_and(|source| source.contains(FINAL_CHANNEL));
         let messages = messages.iter().map(|message| {
             let is_answer = message.role() == Message::ASSISTANT;
@@ -89,8 +94,11 @@ impl ChatJob {
             entries
         });
         variables.insert("messages".into(), messages.collect());
-        let started_answer = hide(&options.started_answer, true);
-        ChatJob { template: template.map(String::from), variables, started_answer, text_bytes }
+        let mut started_answer = hide(&options.started_answer, true);
+        if has_channels && (closes_reasoning || !started_answer.is_empty()) && !started_answer.contains(CHANNEL) {
+            started_answer = [FINAL_CHANNEL, MESSAGE, &started_answer].concat();
+        }
+        ChatJob { template: template.map(String::from), variables, closes_reasoning, started_answer, text_bytes }
     }
 
     /// The conversation, followed by the start of the model's next turn.
@@ -111,8 +119,11 @@ impl ChatJob {
         let mut text = Cursor::new(vec![0; limit].into_boxed_slice());
         let render = || environment()?.template_from_str(&source)?.render_captured_to(variables, &mut text).map(drop);
         match catch_unwind(AssertUnwindSafe(render)).map_err(|_| failed("it asks for something impossible"))? {
-            Ok(()) => Ok(String::from_utf8_lossy(&text.get_ref()[..text.position() as usize]).into_owned()
-                + &self.started_answer),
+            Ok(()) => {
+                let text = String::from_utf8_lossy(&text.get_ref()[..text.position() as usize]);
+                let must_close = self.closes_reasoning && text.trim_end().ends_with("<think>");
+                Ok([&*text, if must_close { "\n</think>\n\n" } else { "" }, &self.started_answer].concat())
+            }
             Err(error) => Err(match error.kind() {
                 ErrorKind::WriteFailure => {
                     invalid_model(format!("the chat template wrote past the limit of {limit} bytes"))
@@ -139,8 +150,8 @@ fn map_strings(value: &Json, change: &mut impl FnMut(&str) -> String) -> Json {
 /// A Harmony template refuses an earlier answer as the model wrote it, and takes only this part.
 fn final_channel(answer: &str) -> &str {
     match answer.rsplit_once(FINAL_CHANNEL) {
-        Some((_, rest)) => rest.split_once("<|message|>").map_or("", |(_, text)| text),
-        None if answer.starts_with("<|channel|>") => "",
+        Some((_, rest)) => rest.split_once(MESSAGE).map_or("", |(_, text)| text),
+        None if answer.starts_with(CHANNEL) => "",
         None => answer,
     }
 }

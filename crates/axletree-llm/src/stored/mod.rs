@@ -1,5 +1,8 @@
 //! A tensor that has not been loaded yet.
 
+mod derived;
+
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
@@ -7,6 +10,7 @@ use std::sync::Arc;
 use axletree_core::{Cancel, Error, HostMemory, Result, Tensor};
 use axletree_quant::{DType, decode, encode, fill_random};
 
+use self::derived::Derived;
 use crate::errors::{invalid_model, not_found};
 use crate::files::TensorFile;
 
@@ -23,6 +27,8 @@ pub(crate) struct StoredTensor {
     pub(crate) dtype: DType,
     /// Outermost first.
     pub(crate) shape: Vec<usize>,
+    /// Whether its values are single bytes, which no [`DType`] stands for. They are only ever parts of other types.
+    pub(crate) is_bytes: bool,
     origin: Origin,
 }
 
@@ -30,16 +36,22 @@ pub(crate) struct StoredTensor {
 enum Origin {
     File { file: Arc<TensorFile>, start: usize },
     Random { seed: u64, magnitude: f32 },
+    Derived(Arc<Derived>),
 }
 
 impl StoredTensor {
     /// Whoever opens the file checks that it is long enough.
     pub(crate) fn in_file(dtype: DType, shape: Vec<usize>, file: &Arc<TensorFile>, start: usize) -> Self {
-        StoredTensor { dtype, shape, origin: Origin::File { file: file.clone(), start } }
+        StoredTensor { dtype, shape, is_bytes: false, origin: Origin::File { file: file.clone(), start } }
+    }
+
+    /// It passes for an integer tensor, which no model accepts.
+    pub(crate) fn bytes_in_file(shape: Vec<usize>, file: &Arc<TensorFile>, start: usize) -> Self {
+        StoredTensor { is_bytes: true, ..Self::in_file(DType::I32, shape, file, start) }
     }
 
     pub(crate) fn random(dtype: DType, shape: Vec<usize>, seed: u64, magnitude: f32) -> Self {
-        StoredTensor { dtype, shape, origin: Origin::Random { seed, magnitude } }
+        StoredTensor { dtype, shape, is_bytes: false, origin: Origin::Random { seed, magnitude } }
     }
 
     /// The values of the rope's vector of factors. Without the file's data they are ones, which serve for a plan.
@@ -70,7 +82,7 @@ impl StoredTensor {
         else {
             return true;
         };
-        let len = self.row_bytes() * self.shape.iter().rev().skip(1).product::<usize>();
+        let len = self.byte_len();
         let differs_at = |offset: usize| {
             let chunk = |start: usize| start + offset..start + len.min(offset + CHUNK_BYTES);
             let (own, others) = (file.bytes().get(chunk(*start))?, other_file.bytes().get(chunk(*other_start))?);
@@ -107,31 +119,58 @@ impl StoredTensor {
         }
     }
 
+    /// Its shape, innermost first.
+    pub(crate) fn dims(&self) -> Vec<usize> {
+        self.shape.iter().rev().copied().collect()
+    }
+
     fn row_bytes(&self) -> usize {
-        self.shape.last().map_or(0, |columns| columns / self.dtype.block_len() * self.dtype.block_bytes())
+        row_bytes(self.dtype, &self.shape) / if self.is_bytes { self.dtype.block_bytes() } else { 1 }
+    }
+
+    fn rows(&self, rows: Range<usize>) -> Result<Cow<'_, [u8]>> {
+        let (offset, len) = (rows.start * self.row_bytes(), rows.len() * self.row_bytes());
+        match &self.origin {
+            Origin::File { file, start } => {
+                file.bytes().get(start + offset..start + offset + len).map(Cow::Borrowed).ok_or_else(not_downloaded)
+            }
+            Origin::Derived(derived) => derived.read(offset, len).map(Cow::Owned),
+            &Origin::Random { seed, magnitude } => {
+                let mut bytes = vec![0; len];
+                fill_random(self.dtype, seed, magnitude, &mut bytes).map_err(invalid_model)?;
+                Ok(Cow::Owned(bytes))
+            }
+        }
+    }
+
+    /// Takes what it was read from out of resident memory.
+    fn release(&self) {
+        match &self.origin {
+            Origin::File { file, start } => file.release(*start..start + self.byte_len()),
+            Origin::Derived(derived) => derived.sources.iter().for_each(StoredTensor::release),
+            Origin::Random { .. } => {}
+        }
+    }
+
+    fn byte_len(&self) -> usize {
+        self.row_bytes() * self.shape.iter().rev().skip(1).product::<usize>()
     }
 
     /// Writes the values to `target`, which has this shape and perhaps another type.
     pub(crate) fn load_into(&self, target: &Tensor, cancel: &Cancel) -> Result<()> {
         let (rows, row_bytes) = (target.layout().rows(), self.row_bytes());
         let chunk_rows = (CHUNK_BYTES / row_bytes).next_multiple_of(ROW_GROUP).max(ROW_GROUP).min(rows);
-        let mut random = Vec::new();
-        if let Origin::Random { seed, magnitude } = self.origin {
-            random.resize(chunk_rows * row_bytes, 0);
-            fill_random(self.dtype, seed, magnitude, &mut random).map_err(invalid_model)?;
-        }
+        // One chunk of random rows serves for all.
+        let random = matches!(self.origin, Origin::Random { .. }).then(|| self.rows(0..chunk_rows)).transpose()?;
         let mut converted = Vec::new();
         for row in (0..rows).step_by(chunk_rows) {
             if cancel.is_cancelled() {
                 return Err(Error::cancelled());
             }
-            let (offset, len) = (row * row_bytes, chunk_rows.min(rows - row) * row_bytes);
-            let mut bytes = match &self.origin {
-                Origin::File { file, start } => {
-                    (file.bytes().get(start + offset..start + offset + len)).ok_or_else(not_downloaded)?
-                }
-                Origin::Random { .. } => &random[..len],
-            };
+            let end = rows.min(row + chunk_rows);
+            let (offset, len) = (row * row_bytes, (end - row) * row_bytes);
+            let chunk = random.as_ref().map_or_else(|| self.rows(row..end), |random| Ok(random[..len].into()))?;
+            let mut bytes = &*chunk;
             if target.layout().dtype() != self.dtype {
                 self.convert(bytes, target, &mut converted)?;
                 bytes = &converted;
@@ -141,6 +180,7 @@ impl StoredTensor {
                 file.release(start + offset..start + offset + len);
             }
         }
+        self.release();
         Ok(())
     }
 
@@ -155,6 +195,10 @@ impl StoredTensor {
             })
             .map_err(invalid_model)
     }
+}
+
+fn row_bytes(dtype: DType, shape: &[usize]) -> usize {
+    shape.last().unwrap_or(&1) / dtype.block_len() * dtype.block_bytes()
 }
 
 fn not_downloaded() -> Error {

@@ -1,13 +1,14 @@
 //! `axletree bench`
 
-use std::ffi::OsString;
-use std::time::Instant;
+mod subject;
 
-use axletree::llm::Context;
-use axletree::{Cancel, Event, Summary};
+use std::ffi::OsString;
+
+use axletree::{Cancel, Summary};
 use clap::ValueEnum;
 use serde_json::{Value, json};
 
+use self::subject::Subject;
 use crate::failure::{Failure, Result};
 use crate::model_args::{DEFAULT_BATCH_LEN, PlacementArgs};
 use crate::open::{HubArgs, Need, load, place};
@@ -36,6 +37,9 @@ pub(crate) struct Args {
     /// The same; given both, the smaller counts (-ub)
     #[arg(long, value_name = "N,...", value_delimiter = ',', value_parser = values::positive)]
     ubatch_size: Vec<usize>,
+    /// Sequences that run together, each with these lengths; the rate counts the tokens of all (-np)
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = values::positive)]
+    parallel: usize,
     /// Skip the run that warms up
     #[arg(long)]
     no_warmup: bool,
@@ -84,6 +88,7 @@ struct Test {
     depth: usize,
     batch: usize,
     threads: usize,
+    parallel: usize,
 }
 
 struct Row {
@@ -101,7 +106,8 @@ pub(crate) fn run(args: &Args, cancel: &Cancel) -> Result {
     let tests = tests(args);
     let longest = tests.iter().map(|test| test.depth.saturating_add(test.prompt + test.generated)).max();
     let longest = longest.ok_or_else(|| Failure::Error("there is nothing to measure with -p 0 -n 0".into()))?;
-    let options = args.placement.options(cancel).context_len(longest);
+    let options =
+        args.placement.options(cancel).context_len(longest.saturating_mul(args.parallel)).sequences(args.parallel);
     let options = options.batch_len(args.batch_lens().into_iter().fold(1, usize::max));
 
     let trace = args.trace.prepare(&args.model)?;
@@ -110,9 +116,7 @@ pub(crate) fn run(args: &Args, cancel: &Cancel) -> Result {
         let file = args.hub.open(name, Need::Weights, cancel)?;
         let name = name.to_string_lossy();
         let model = load(place(&file, &options)?)?;
-        let mut context = model.context()?;
-        let mut random = fastrand::Rng::with_seed(0);
-        let tokens: Vec<u32> = (0..longest).map(|_| random.u32(..file.vocabulary_len() as u32)).collect();
+        let mut subject = Subject::new(&model, args.parallel, longest)?;
         let stored = file.main_type();
         for &test in &tests {
             rows.push(Row {
@@ -122,10 +126,10 @@ pub(crate) fn run(args: &Args, cancel: &Cancel) -> Result {
                 bytes_per_token: model.placement().weight_bytes_per_token(),
                 devices: device_names(model.placement()),
                 test,
-                rates: measure(&mut context, &tokens, test, args)?,
+                rates: measure(&mut subject, test, args)?,
             });
             if args.profile || trace.is_wanted() {
-                let timed = profile(&mut context, &tokens, test)?;
+                let timed = subject.profile(test)?;
                 if args.profile {
                     status(format_args!("{name}, {}:\n{}", test.name(), Summary::new(&timed)));
                 }
@@ -159,6 +163,7 @@ fn tests(args: &Args) -> Vec<Test> {
                     depth,
                     batch,
                     threads,
+                    parallel: args.parallel,
                 }));
             }
         }
@@ -166,36 +171,11 @@ fn tests(args: &Args) -> Vec<Test> {
     tests
 }
 
-fn measure(context: &mut Context, tokens: &[u32], test: Test, args: &Args) -> Result<Vec<f64>> {
-    context.set_threads(test.threads);
-    // The context holds a start of `tokens`, so what an earlier test left need not be computed again.
-    if let Some(missing @ [_, ..]) = tokens[..test.depth].get(context.tokens().len()..) {
-        context.eval(missing)?;
-    }
-    let warm_up = Test { prompt: test.prompt.min(test.batch), generated: test.generated.min(1), ..test };
+fn measure(subject: &mut Subject, test: Test, args: &Args) -> Result<Vec<f64>> {
     if !args.no_warmup {
-        rate(context, tokens, warm_up)?;
+        subject.rate(Test { prompt: test.prompt.min(test.batch), generated: test.generated.min(1), ..test })?;
     }
-    (0..args.repetitions).map(|_| rate(context, tokens, test)).collect()
-}
-
-/// Timing each op costs time, so it gets a run of its own.
-fn profile(context: &mut Context, tokens: &[u32], test: Test) -> Result<Vec<Event>> {
-    context.set_profiling(true);
-    rate(context, tokens, test)?;
-    let events = context.take_events();
-    context.set_profiling(false);
-    Ok(events)
-}
-
-fn rate(context: &mut Context, tokens: &[u32], test: Test) -> Result<f64> {
-    let tokens = &tokens[test.depth..][..test.prompt + test.generated];
-    context.truncate(test.depth);
-    let start = Instant::now();
-    for batch in tokens.chunks(if test.prompt > 0 { test.batch } else { 1 }) {
-        context.eval(batch)?;
-    }
-    Ok(tokens.len() as f64 / start.elapsed().as_secs_f64())
+    (0..args.repetitions).map(|_| subject.rate(test)).collect()
 }
 
 impl Row {
@@ -234,6 +214,7 @@ impl Row {
             "n_prompt": self.test.prompt,
             "n_gen": self.test.generated,
             "n_depth": self.test.depth,
+            "n_parallel": self.test.parallel,
             "avg_ts": mean,
             "stddev_ts": deviation,
             "samples_ts": self.rates,
@@ -244,6 +225,7 @@ impl Row {
 impl Test {
     fn name(self) -> String {
         let name = if self.prompt > 0 { format!("pp{}", self.prompt) } else { format!("tg{}", self.generated) };
+        let name = if self.parallel > 1 { format!("{} × {name}", self.parallel) } else { name };
         if self.depth > 0 { format!("{name} @ d{}", self.depth) } else { name }
     }
 }
