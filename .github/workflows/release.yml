@@ -1,6 +1,6 @@
 name: Release
 
-# A tag makes a draft release. A manual run only builds the archives.
+# A tag makes a draft release. A manual run only builds the wheels and archives. Nothing is sent to PyPI.
 on:
   push:
     tags: ["v*"]
@@ -18,34 +18,26 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        include:
-          # An old system, so that the binary needs only an old glibc.
-          - { runner: ubuntu-22.04, name: linux-x86_64, built: libggml_axletree.so, plugin: libggml-axletree.so }
-          - { runner: ubuntu-22.04-arm, name: linux-aarch64, built: libggml_axletree.so, plugin: libggml-axletree.so }
-          - { runner: macos-15, name: macos-aarch64, built: libggml_axletree.dylib, plugin: libggml-axletree.so }
-          - { runner: windows-2025, name: windows-x86_64, built: ggml_axletree.dll, plugin: ggml-axletree.dll, suffix: .exe }
+        runner: [ubuntu-24.04, ubuntu-24.04-arm, macos-15, windows-2025]
     runs-on: ${{ matrix.runner }}
     timeout-minutes: 60
-    env:
-      FOLDER: axletree-${{ matrix.name }}
     steps:
       - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.12"
       - run: rustup toolchain install 1.95 --profile minimal --no-self-update && rustup default 1.95
-      - run: cargo build --release --locked
-      - name: Collect
-        run: |
-          mkdir "$FOLDER"
-          cp -R target/release/axletree${{ matrix.suffix }} README.md LICENSE-APACHE LICENSE-MIT docs "$FOLDER"
-          cp target/release/${{ matrix.built }} "$FOLDER/${{ matrix.plugin }}"
+      - run: scripts/build-wheel dist
       - name: Check
         run: |
-          "$FOLDER/axletree" check --device CPU
-          python -c "import ctypes, os; ctypes.CDLL(os.path.abspath('$FOLDER/${{ matrix.plugin }}')).ggml_backend_init"
-      - run: tar -czf "$FOLDER.tar.gz" "$FOLDER"
+          python -m pip install --no-index dist/*.whl
+          axletree check --device CPU
+          axletree plugin
+          python -c "import axletree, ctypes; ctypes.CDLL(str(axletree.plugin_path())).ggml_backend_init"
       - uses: actions/upload-artifact@v4
         with:
-          name: ${{ matrix.name }}
-          path: axletree-*.tar.gz
+          name: ${{ matrix.runner }}
+          path: dist
           if-no-files-found: error
 
   draft:
@@ -58,8 +50,8 @@ jobs:
       - uses: actions/download-artifact@v5
         with:
           merge-multiple: true
-      - run: sha256sum axletree-*.tar.gz >SHA256SUMS
-      - run: gh release create "$GITHUB_REF_NAME" --draft --verify-tag --generate-notes axletree-*.tar.gz SHA256SUMS
+      - run: sha256sum axletree-* >SHA256SUMS
+      - run: gh release create "$GITHUB_REF_NAME" --draft --verify-tag --generate-notes axletree-* SHA256SUMS
         env:
           GH_REPO: ${{ github.repository }}
           GH_TOKEN: ${{ github.token }}
