@@ -20,7 +20,7 @@ pub(crate) struct Cli {
 #[derive(Debug, Subcommand)]
 pub(crate) enum Command {
     /// Stream a model's answer, or chat with it
-    Run(run::Args),
+    Run(Box<run::Args>),
     /// Turn texts into vectors
     Embed(embed::Args),
     /// List the devices, the plugins, and the backends that were skipped

@@ -100,28 +100,40 @@ fn every_architecture_plans_on_it_with_no_fallback() {
 #[test]
 fn a_missing_driver_or_a_bad_setting_is_the_reason_for_no_device() {
     let Some(lavapipe) = Lavapipe::find() else { return };
-    for (variable, reason) in
-        [("VK_DRIVER_FILES", "no Vulkan driver"), ("AXLETREE_WGPU_DISABLE", "subgroups, matrices")]
-    {
+    for (variable, reason) in [("VK_DRIVER_FILES", "no Vulkan driver"), ("AXLETREE_WGPU_DISABLE", "takes subgroups")] {
         let (rows, said) = lavapipe.run(&format!("{BENCH} --device Vulkan0"), &[(variable, "absent")]);
         assert!(rows.is_none() && said.contains(reason), "{said}");
     }
 }
 
+/// The resident part of what a process may write. lavapipe's memory is a file, and its compiler's comes and goes in the heap.
+fn writable_kib(smaps: &str) -> u64 {
+    let (mut counts, mut total) = (false, 0);
+    for line in smaps.lines() {
+        match Vec::from_iter(line.split_whitespace())[..] {
+            ["Rss:", kib, _] if counts => total += kib.parse::<u64>().unwrap(),
+            [range, access, ..] if range.contains('-') => {
+                counts = access.starts_with("rw") && !line.ends_with("[heap]")
+            }
+            _ => {}
+        }
+    }
+    total
+}
+
 #[test]
 fn a_model_runs_from_its_mapped_file_with_no_private_copy() {
-    let (Some(lavapipe), Some(fixtures)) = (Lavapipe::find(), env::var_os("AXLETREE_FIXTURES")) else {
-        return assert!(env::var_os("CI").is_none(), "AXLETREE_FIXTURES must be set in CI");
+    let Some((lavapipe, fixtures)) = Lavapipe::find().zip(folder("AXLETREE_FIXTURES", "setup-fixtures")) else {
+        return;
     };
-    let model = PathBuf::from(fixtures).join("smollm2-q8_0.gguf");
+    let model = fixtures.join("smollm2-q8_0.gguf");
     let text_and_peak = |disabled| {
         let mut command = lavapipe.command("run --device Vulkan0 --strict --raw -p One -n 2 -c 256 -b 4 --temp 0 -m");
         command.arg(&model).env("AXLETREE_WGPU_DISABLE", disabled).stdout(Stdio::piped()).stderr(Stdio::null());
         let (mut child, mut peak) = (command.spawn().unwrap(), 0);
         while child.try_wait().unwrap().is_none() {
-            let status = std::fs::read_to_string(format!("/proc/{}/status", child.id())).unwrap_or_default();
-            let private = status.lines().filter(|line| line.starts_with("RssAnon") || line.starts_with("RssShmem"));
-            peak = peak.max(private.filter_map(|line| line.split_whitespace().nth(1)?.parse::<u64>().ok()).sum());
+            peak =
+                peak.max(writable_kib(&fs::read_to_string(format!("/proc/{}/smaps", child.id())).unwrap_or_default()));
             std::thread::sleep(Duration::from_millis(10));
         }
         let output = child.wait_with_output().unwrap();

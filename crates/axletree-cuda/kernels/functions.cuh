@@ -49,12 +49,23 @@ DEVICE float gelu(float x) { return x * sigmoid(1.5957691216f * x * (1.0f + 0.04
 DEVICE float gelu_erf(float x) { return 0.5f * x * erfcf(-0.70710678119f * x); }
 DEVICE float softplus(float x) { return fmaxf(x, 0.0f) + log1pf(expf(-fabsf(x))); }
 
-// The sine and the cosine. In F32 a large angle would keep few bits of its fraction of a turn.
-DEVICE Pair sine_and_cosine(double radians) {
-    double half_turns = radians * 0.31830988618379067;
+DEVICE double within_a_turn(double half_turns) { return half_turns - 2.0 * rint(0.5 * half_turns); }
+
+DEVICE Pair sine_and_cosine_pi(double half_turns) {
     float sine, cosine;
-    sincospif((float)(half_turns - 2.0 * rint(0.5 * half_turns)), &sine, &cosine);
+    sincospif((float)within_a_turn(half_turns), &sine, &cosine);
     return {{sine, cosine}};
+}
+
+// In F32 a large angle would keep few bits of its fraction of a turn.
+DEVICE Pair sine_and_cosine(double radians) { return sine_and_cosine_pi(radians * 0.31830988618379067); }
+
+// Right for any float, without the local memory that `sinf` takes. 1/pi is in pieces of 29 bits, so each product is exact.
+DEVICE double half_turns_of(float radians) {
+    const double x = radians;
+    return within_a_turn(x * 0.31830988451838493) + within_a_turn(x * 1.6654057369280828e-09) +
+           within_a_turn(x * 1.1380050303674165e-18) + within_a_turn(x * 6.171781631153255e-27) +
+           within_a_turn(x * 1.1191965415417832e-35) + within_a_turn(x * 1.3102015890144196e-44);
 }
 
 struct Function {
@@ -106,7 +117,7 @@ struct Function {
             case SQRT: return sqrtf(a);
             case SIN:
             case COS: {
-                Pair both = sine_and_cosine(a);
+                Pair both = sine_and_cosine_pi(half_turns_of(a));
                 return kind == SIN ? both.at[0] : both.at[1];
             }
             case FLOOR: return floorf(a);

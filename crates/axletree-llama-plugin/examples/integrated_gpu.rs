@@ -5,8 +5,9 @@
 
 use std::env;
 
-use axletree::{CpuBackend, DeviceKind, Registry, Trial};
 use axletree_conformance::{Simulator, SimulatorOptions};
+use axletree_core::{DeviceKind, Registry, Trial};
+use axletree_cpu::CpuBackend;
 
 fn registry() -> Registry {
     let gpu = Simulator::new("SIM0", SimulatorOptions::default().kind(DeviceKind::IntegratedGpu));

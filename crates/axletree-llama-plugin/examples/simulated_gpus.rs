@@ -1,9 +1,9 @@
 //! Any backend can be a llama.cpp plugin. This one offers two simulated GPUs, `Axletree-SIM0` and `Axletree-SIM1`,
 //! and `Axletree-SIM2`, whose second run fails. All are worth borrowing for a prompt's experts.
 
-use axletree::backend::Backend;
-use axletree::{Node, Op, Support};
 use axletree_conformance::{Fault, Simulator, SimulatorOptions};
+use axletree_core::backend::Backend;
+use axletree_core::{Node, Op, Support};
 
 fn backend() -> impl Backend {
     let supports = |node: &Node| match node.op() {

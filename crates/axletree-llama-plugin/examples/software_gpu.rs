@@ -3,9 +3,9 @@
 
 use std::sync::Arc;
 
-use axletree::backend::{Backend, BufferType, Device, Stream};
-use axletree::wgpu::WgpuBackend;
-use axletree::{DeviceInfo, DeviceKind, Node, Result, Support};
+use axletree_core::backend::{Backend, BufferType, Device, Stream};
+use axletree_core::{DeviceInfo, DeviceKind, Node, Result, Support};
+use axletree_wgpu::WgpuBackend;
 
 struct AsGpu<T>(T);
 

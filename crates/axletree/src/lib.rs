@@ -32,7 +32,7 @@ pub mod quant {
     pub use axletree_quant::{Error, can_decode, can_encode, decode, encode};
 }
 
-/// Language models of the Llama family.
+/// Language and embedding models.
 ///
 /// ```no_run
 #[cfg_attr(feature = "hub", doc = include_str!("../examples/generate.rs"))]

@@ -148,13 +148,15 @@ fn a_mixture_of_experts_is_four_kernels_for_a_token_and_nine_for_a_prompt() {
 
 #[test]
 fn products_take_their_biases_along_and_long_rows_are_split() {
-    let stand_in = stand_in!("multiprocessors" = 8, "shared_bytes" = 48 << 10);
-    let device = stand_in.device("blas=0");
-    // The last rows are too long for the matrix-vector kernel's shared memory.
-    for (depth, tokens, kernels) in
-        [(WIDTH, 2, "matvec4_Q8_0"), (1056, 70, "quantize tiles_mma_Q8_0"), (32_800, 1, "quantize tiles_mma_Q8_0")]
-    {
-        check(&stand_in, &device, kernels, |b| {
+    // Rows of a single token are tiled if they are too long for the matrix-vector kernel's shared memory.
+    for (capability, shared_kib, depth, tokens, kernels) in [
+        (90, 99, WIDTH, 2, "matvec4_Q8_0"),
+        (90, 99, 1056, 70, "quantize tiles_mma_Q8_0"),
+        (90, 99, 67_616, 1, "quantize tiles_mma_Q8_0"),
+        (61, 48, 32_800, 1, "quantize tiles_dp4a_Q8_0"),
+    ] {
+        let stand_in = stand_in!("multiprocessors" = 8, "capability" = capability, "shared_bytes" = shared_kib << 10);
+        check(&stand_in, &stand_in.device("blas=0"), kernels, |b| {
             let x = b.plain(F32, &[depth, tokens])?;
             let normed = b.graph.apply(Op::RmsNorm { eps: 1e-5 }, &[x])?;
             let mut biased = |rows| {

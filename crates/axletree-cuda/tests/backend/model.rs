@@ -102,14 +102,14 @@ fn a_steady_step_is_one_graph_of_six_kernels_a_layer() {
 }
 
 #[test]
-fn a_short_prompt_is_ten_kernels_a_layer_and_expands_nothing() {
+fn a_short_prompt_is_eleven_kernels_a_layer_and_expands_nothing() {
     let stand_in = stand_in!();
     let mut context = start(&registry(&stand_in, Vendor::Nvidia, ""), DType::Q8_0, &on(&["CUDA0"]));
-    let names = ["kernels", "ran:quantize", "ran:tiles_mma_Q8_0", "ran:expand_Q8_0", "calls:gemm"];
+    let names = ["kernels", "ran:merge_splits", "ran:quantize", "ran:tiles_mma_Q8_0", "ran:expand_Q8_0", "calls:gemm"];
     let before = names.map(|name| stand_in.get(name));
     context.eval(&tokens(20)).unwrap();
     // Only the last token passes the last layer's products after attention, which saves three launches.
-    let expected = [10 * LAYERS + 4 - 3, 4 * LAYERS - 3, 4 * LAYERS - 3, 0, 0];
+    let expected = [11 * LAYERS + 4 - 3, LAYERS, 4 * LAYERS - 3, 4 * LAYERS - 3, 0, 0];
     assert_eq!(std::array::from_fn(|index| stand_in.get(names[index]) - before[index]), expected);
 }
 

@@ -16,7 +16,7 @@ fn it_exports_only_its_entry_points_and_links_no_ggml() {
 fn one_exported_library_loads_in_axletree_and_in_llama_cpp() {
     let mut plugins = axletree_plugin::Plugins::new();
     plugins.load_file(minimal_backend()).unwrap();
-    assert_eq!(plugins.register(axletree::Registry::new()).devices()[0].name(), "Minimal0");
+    assert_eq!(plugins.register(axletree_core::Registry::new()).devices()[0].name(), "Minimal0");
     for host in hosts() {
         // BERT has no cache, which this backend could not write.
         let options = ["scenario=embed", "flash=0", "devices=Axletree-Minimal0"];

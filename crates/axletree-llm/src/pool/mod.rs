@@ -60,6 +60,7 @@ impl Pool {
     }
 
     /// Starts a sequence. Whatever start it shares with another in the cache is neither computed nor stored again.
+    /// Prompts that are added together may each keep the last few tokens of theirs.
     pub fn add(&mut self, prompt: &[u32]) -> Result<Sequence> {
         self.runner.check(0, prompt)?;
         Ok(self.insert(State { tokens: prompt.to_vec(), slot: None, wants_logits: true, output: None }))

@@ -78,6 +78,6 @@ fn a_text_gets_the_same_vector_alone_and_among_others() {
 fn a_model_does_only_what_it_was_loaded_for() {
     inspect_gguf(&Gguf::tiny(), |file| {
         assert_error(load(file, &options()).embedder(), ErrorKind::InvalidInput, &["ModelOptions::embeddings"]);
-        assert_error(load(file, &options().embeddings(true)).context(), ErrorKind::InvalidInput, &["embed"]);
+        assert_error(load(file, &options().embeddings(true)).context(), ErrorKind::Unsupported, &["not generate"]);
     });
 }

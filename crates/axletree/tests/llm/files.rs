@@ -116,7 +116,6 @@ fn a_key_that_changes_the_mathematics_is_honoured_or_named() {
     }
     let refused = [
         ("general.architecture", text("mamba")),
-        ("llama.expert_count", number(8)),
         ("llama.final_logit_softcapping", float(30.0)),
         ("llama.attention.causal", Value(7, vec![0])),
         ("llama.attention.value_length", number(16)),
@@ -127,6 +126,7 @@ fn a_key_that_changes_the_mathematics_is_honoured_or_named() {
     for (key, value) in refused {
         assert_error(open(&Gguf::tiny().with(key, value)).0, Unsupported, &[key]);
     }
+    assert_error(open(&Gguf::tiny().with("llama.expert_count", number(8))).0, InvalidModel, &["expert_used_count"]);
 }
 
 #[test]

@@ -92,11 +92,16 @@ fn a_common_prefix_is_stored_once_and_freed_with_its_last_user() {
     each_kind(|file| {
         let mut pool = load(file, &exact().sequences(5)).pool().unwrap();
         let (empty, prefix) = (pool.room(), text(100, 0));
-        let mut add = |token: u32| pool.add(&[&prefix[..], &[token; 3]].concat()).unwrap();
-        let mut sequences = vec![add(1), add(2), add(3), add(4)];
+        let add = |pool: &mut Pool, token: u32| pool.add(&[&prefix[..], &[token; 3]].concat()).unwrap();
+        let mut sequences = Vec::from_iter((1..4).map(|token| add(&mut pool, token)));
         finish(&mut pool);
+        // Prompts that come together do not wait a run for the last 15 tokens or fewer.
+        let together = empty - pool.room();
+        assert!((100 + 3 * 3..=100 + 3 * 3 + 2 * 15).contains(&together), "{}: {together}", file.architecture());
         sequences.push(pool.fork(sequences[0]).unwrap());
-        assert_eq!(empty - pool.room(), 100 + 4 * 3, "{}", file.architecture());
+        sequences.push(pool.add(&[pool.tokens(sequences[1]).unwrap(), &[9; 2]].concat()).unwrap());
+        finish(&mut pool);
+        assert_eq!(empty - pool.room(), together + 2, "{}", file.architecture());
         sequences.into_iter().for_each(|sequence| pool.remove(sequence));
         assert_eq!(pool.room(), empty);
     });
