@@ -100,8 +100,9 @@ DEVICE void attend_split(const Attention& p) {
             bias[step] = next_bias[step];
 #pragma unroll
             for (int i = 0; i < EIGHTS; i++) {
-                k[step][i].read(p.k, keys + key * p.k.strides[1], start_of(i), bias[step] != MASKED);
-                v[step][i].read(p.v, values + key * p.v.strides[1], start_of(i), bias[step] != MASKED);
+                const u32 first = EIGHTS > 1 ? unhoisted(start_of(i)) : start_of(i);
+                k[step][i].read(p.k, keys + key * p.k.strides[1], first, bias[step] != MASKED);
+                v[step][i].read(p.v, values + key * p.v.strides[1], first, bias[step] != MASKED);
             }
             next_bias[step] = bias_of(key + DEPTH * teams);
             if (bias[step] != MASKED) seen = 0.0f;

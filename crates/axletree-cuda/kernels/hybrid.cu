@@ -62,7 +62,7 @@ struct Sixteen {
         } else {
 #pragma unroll
             for (int i = 0; i < 16; i++) {
-                u32 entry = start(i / 4, lanes) + i % 4;
+                u32 entry = unhoisted(start(i / 4, lanes)) + i % 4;
                 (*this)[i] = entry < view.shape[0] ? view.get(row, entry) : 0.0f;
             }
         }

@@ -133,15 +133,33 @@ DEVICE void await_copies() {
 #else
 
 DEVICE void copy_async(Words* to, u64 from, bool wanted) {
-    Words words = {};
-    if (wanted) words = *pointer<Words>(from);
-    *to = words;
+    // A choice between two values would go through AMD's scratch memory.
+    if (wanted) *to = *pointer<Words>(from);
+    else *to = {};
 }
 DEVICE void commit_copies() {}
 template <int UNFINISHED>
 DEVICE void await_copies() {}
 
 #endif
+
+// Makes AMD's compiler finish these values before it starts more work, of which it would start too much for its registers.
+template <int COUNT>
+DEVICE void complete(float (&values)[COUNT]) {
+#if defined(VENDOR_HIP)
+#pragma unroll
+    for (float& value : values) asm volatile("" : "+v"(value)::"memory");
+    __builtin_amdgcn_sched_barrier(0);
+#endif
+}
+
+// The same number. AMD's compiler would keep every address that depends on it in registers, from before a loop.
+DEVICE u32 unhoisted(u32 value) {
+#if defined(VENDOR_HIP)
+    asm volatile("" : "+v"(value));
+#endif
+    return value;
+}
 
 // With the `overlap` setting, a kernel starts before the one before it has ended. So every kernel calls this before it
 // touches anything but weights.

@@ -137,8 +137,8 @@ struct Squares {
             }
 #pragma unroll
             for (int across = 0; across < SPAN_COLUMNS / 16; across++) {
-                // The last two go together, which leaves the compiler room to overlap them.
-                if (across > 0 && across < 3 && columns <= 16 * across) break;
+                // The last two go together, so that the compiler can overlap them, if there are registers for that.
+                if (across > 0 && (across < 3 || Line::FACTORS == 4) && columns <= 16 * across) break;
                 add_step<Line>(left, factors, vectors + 16 * across * LINE_CHUNKS, step, across);
             }
         }
@@ -177,6 +177,7 @@ struct Squares {
                         sum = fmaf(scaled(run_sums[i], of_row[1]), column.at[0], sum);
                     else if constexpr (Line::BIASED) sum = fmaf(of_row[1], column.at[1], sum);
                 }
+                complete(at[down][across]);
             }
         }
     }

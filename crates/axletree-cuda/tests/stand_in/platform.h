@@ -32,6 +32,8 @@ T* pointer(u64 address) {
 }
 inline Words load_once(u64 address) { return *pointer<Words>(address); }
 inline void await_inputs() {}
+inline void complete(float*) {}
+inline u32 unhoisted(u32 value) { return value; }
 inline void __syncthreads() { simt::block_barrier(0); }
 inline int __syncthreads_or(int vote) { return simt::block_barrier(vote); }
 inline void __threadfence() {}
