@@ -2,9 +2,9 @@
 
 #![cfg(all(target_os = "linux", feature = "wgpu"))]
 
+use std::io::Read;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
-use std::time::Duration;
 use std::{env, fs};
 
 use serde_json::Value;
@@ -127,20 +127,17 @@ fn a_model_runs_from_its_mapped_file_with_no_private_copy() {
         return;
     };
     let model = fixtures.join("smollm2-q8_0.gguf");
-    let text_and_peak = |disabled| {
-        let mut command = lavapipe.command("run --device Vulkan0 --strict --raw -p One -n 2 -c 256 -b 4 --temp 0 -m");
+    let text_and_memory = |disabled| {
+        let mut command = lavapipe.command("run --device Vulkan0 --strict --raw -p One -n 99 -c 256 -b 4 --temp 0 -m");
         command.arg(&model).env("AXLETREE_WGPU_DISABLE", disabled).stdout(Stdio::piped()).stderr(Stdio::null());
-        let (mut child, mut peak) = (command.spawn().unwrap(), 0);
-        while child.try_wait().unwrap().is_none() {
-            peak =
-                peak.max(writable_kib(&fs::read_to_string(format!("/proc/{}/smaps", child.id())).unwrap_or_default()));
-            std::thread::sleep(Duration::from_millis(10));
-        }
-        let output = child.wait_with_output().unwrap();
-        assert!(output.status.success() && !output.stdout.is_empty());
-        (output.stdout, peak << 10)
+        // By the first token every weight has been read, and the compiler has given back its memory.
+        let (mut child, mut text) = (command.spawn().unwrap(), [0; 2]);
+        child.stdout.as_mut().unwrap().read_exact(&mut text).unwrap();
+        let smaps = fs::read_to_string(format!("/proc/{}/smaps", child.id())).unwrap();
+        child.kill().and_then(|()| child.wait()).unwrap();
+        (text, writable_kib(&smaps) << 10)
     };
-    let (mapped, copied) = (text_and_peak("matrices"), text_and_peak("matrices,mapping"));
-    assert_eq!(mapped.0, copied.0);
-    assert!(mapped.1 + model.metadata().unwrap().len() * 3 / 4 < copied.1, "{} and {}", mapped.1, copied.1);
+    let (mapped, copied) = (text_and_memory("matrices"), text_and_memory("matrices,mapping"));
+    let size = model.metadata().unwrap().len();
+    assert!(mapped.0 == copied.0 && mapped.1 < size / 2 && copied.1 > size, "{mapped:?} and {copied:?}");
 }
