@@ -67,8 +67,8 @@ fn the_blas_backend_shares_the_graph_with_our_cpu() {
 #[test]
 fn the_vulkan_backend_runs_layers_on_lavapipe() {
     let Some(variables) = lavapipe() else { return };
-    for build in runnable("vulkan").into_iter().take(1) {
-        // lavapipe is slow, so it gets one build and one layer, and not the matrix of the vocabulary.
+    for build in runnable("vulkan") {
+        // lavapipe is slow, so it gets one layer, and not the matrix of the vocabulary.
         let mut command = perplexity(Some(build.library("vulkan")), r"-dev CPU -ot blk\.29\.=ggml:Vulkan0");
         expect_our_perplexity(command.envs(variables.clone()), &["ggml:Vulkan0", "CPU"]);
     }
