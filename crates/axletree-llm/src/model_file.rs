@@ -38,6 +38,10 @@ enum Format {
     Random,
 }
 
+// The closures that convert a checkpoint's tensors would take these away. They hold nothing that changes.
+impl std::panic::UnwindSafe for ModelFile {}
+impl std::panic::RefUnwindSafe for ModelFile {}
+
 impl ModelFile {
     /// Opens a GGUF file, any shard of one, or a Hugging Face checkpoint folder.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {

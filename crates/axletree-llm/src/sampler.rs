@@ -61,6 +61,10 @@ pub struct Sampler {
     sorted_recent: Vec<u32>,
 }
 
+// llguidance's trait objects would take these away. Its matcher turns a panic into an error.
+impl std::panic::UnwindSafe for Sampler {}
+impl std::panic::RefUnwindSafe for Sampler {}
+
 impl Default for Sampler {
     /// Temperature 0.8, top-k 40, top-p 0.95, min-p 0.05, no penalty, and a random seed.
     /// [`ModelFile::sampler`](crate::ModelFile::sampler) gives a model's own settings.

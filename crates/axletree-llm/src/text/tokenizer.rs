@@ -37,6 +37,10 @@ pub struct Tokenizer {
     trie: OnceLock<Result<Arc<TokenTrie>>>,
 }
 
+// llguidance's trait objects would take these away. The trie never changes once it is made.
+impl std::panic::UnwindSafe for Tokenizer {}
+impl std::panic::RefUnwindSafe for Tokenizer {}
+
 enum WordEncoder {
     Bpe(Bpe),
     WordPiece(WordPiece),

@@ -239,3 +239,12 @@ fn a_models_own_sampling_settings_are_its_defaults() {
     let mute = Gguf::tiny().with("tokenizer.ggml.suppress_tokens", array((0..VOCABULARY_LEN).map(number).collect()));
     assert_error(inspect_gguf(&mute, ModelFile::sampler), ErrorKind::InvalidModel, &["masks every token"]);
 }
+
+#[test]
+fn a_file_its_tokenizer_and_a_sampler_can_be_used_across_a_caught_panic() {
+    crate::support::inspect_gguf(&Gguf::tiny(), |file| {
+        let (tokenizer, sampler) = (file.tokenizer().unwrap(), &Sampler::greedy());
+        let caught = std::panic::catch_unwind(|| (file.vocabulary_len(), tokenizer.decode(&[]), sampler.clone()));
+        assert!(caught.is_ok());
+    });
+}
