@@ -99,29 +99,31 @@ fn an_abandoned_command_buffer_gives_an_error_and_the_next_run_is_right() {
     });
 }
 
+/// The CPU is no reference for quantized weights: its 8-bit activations, like ggml's, move so short a text's score by 2%.
 #[test]
 #[ignore = "it takes minutes on lavapipe"]
-fn smollm2_has_the_cpus_perplexity() {
+fn smollm2_has_the_exact_perplexity() {
     let Some(fixtures) = tools("AXLETREE_FIXTURES", "scripts/setup-fixtures") else { return };
     in_child(8, "", || {
         let (registry, [first, second]) = (two_devices(Settings::default()), [name(0), name(1)]);
-        let text = std::fs::read_to_string(fixtures.join("text.txt")).unwrap();
-        for model in ["smollm2-q8_0.gguf", "smollm2-q4_k_m.gguf"] {
+        let read = |name| std::fs::read_to_string(fixtures.join(name)).unwrap();
+        let answers: serde_json::Value = serde_json::from_str(&read("answers.json")).unwrap();
+        let by_row = || on(&[&first, &second]).split_mode(SplitMode::Row);
+        for (model, how, options) in [
+            ("smollm2-q8_0.gguf", "whole", on(&[&first])),
+            ("smollm2-q8_0.gguf", "by row", by_row()),
+            ("smollm2-q4_k_m.gguf", "whole", on(&[&first])),
+            ("smollm2-q4_k_m.gguf", "by row", by_row()),
+            ("smollm2.gguf", "half", on(&[&first]).gpu_layers(15)),
+        ] {
             let file = ModelFile::open(fixtures.join(model)).unwrap();
-            let tokens = file.tokenizer().unwrap().encode(&text).unwrap();
-            let perplexity = |options: ModelOptions| {
-                let placement = Placement::new(&registry, &file, &options.context_len(128).logit_rows(64)).unwrap();
-                assert!(placement.fallbacks().is_empty());
-                placement.load().unwrap().context().unwrap().perplexity(&tokens[..128], |_| {}).unwrap()
-            };
-            let expected = perplexity(on(&["CPU"]));
-            let by_row = on(&[&first, &second]).split_mode(SplitMode::Row);
-            for (how, options) in [("whole", on(&[&first])), ("half", on(&[&first]).gpu_layers(15)), ("by row", by_row)]
-            {
-                let actual = perplexity(options);
-                println!("{model}, {how}: {actual:.3}; on the CPU, {expected:.3}");
-                assert!((actual / expected - 1.0).abs() < 0.01);
-            }
+            let tokens = file.tokenizer().unwrap().encode(&read("text.txt")).unwrap();
+            let placement = Placement::new(&registry, &file, &options.context_len(128).logit_rows(64)).unwrap();
+            assert!(placement.fallbacks().is_empty());
+            let actual = placement.load().unwrap().context().unwrap().perplexity(&tokens[..128], |_| {}).unwrap();
+            let exact = answers["exact_perplexity"][model].as_f64().unwrap();
+            println!("{model}, {how}: {actual:.3} against {exact:.3}");
+            assert!((actual / exact - 1.0).abs() < 0.003);
         }
     });
 }
