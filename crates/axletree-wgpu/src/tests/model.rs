@@ -47,7 +47,9 @@ fn every_placement_gives_the_cpus_logits() {
             let registry = two_devices(Disguise { unified: Some(unified), ..Disguise::default() }.settings());
             assert!(place(&registry, DType::Q4_K, &on(&[&first])).fallbacks().is_empty());
             assert_like_cpu(&registry, DType::Q4_K, &on(&[&first]).cache_types(DType::Q8_0, DType::Q8_0));
-            assert_like_cpu(&registry, DType::F16, &on(&[&first]).gpu_layers(LAYERS / 2));
+            for dtype in [DType::F16, DType::Q8_0, DType::Q4_K] {
+                assert_like_cpu(&registry, dtype, &on(&[&first]).gpu_layers(LAYERS / 2));
+            }
             for mode in [SplitMode::Layer, SplitMode::Row] {
                 assert_like_cpu(&registry, DType::F16, &on(&[&first, &second]).split_mode(mode));
             }
